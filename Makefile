@@ -23,6 +23,7 @@ test: $(BUILD)/.developer
 	$(BIN)/cmake --build $(BUILD) --target lowcast_tests lowcast_cuda_compile lowcast_cuda_host_tests \
 	  lowcast_stand_in
 	$(call run_tests,$(BUILD)/tests/cpp/lowcast_tests)
+	$(call run_tests,LOWCAST_TUNING=generic $(BUILD)/tests/cpp/lowcast_tests)
 	$(BUILD)/tests/cuda/lowcast_cuda_host_tests
 	$(BIN)/pytest -q
 

@@ -16,9 +16,10 @@ define build_variant
 	$(BIN)/cmake --build build/$(1) --target $(2)
 endef
 
-# $(call run_tests,PROGRAM): a share of the tests on each processor.
+# $(call run_tests,PROGRAM): a share of the tests on each processor. Intel's tuning reaches the most
+# code, on any processor.
 run_tests = seq 0 $$(($(CPUS) - 1)) | xargs -P $(CPUS) -I SHARD \
-  env GTEST_TOTAL_SHARDS=$(CPUS) GTEST_SHARD_INDEX=SHARD $(1) --gtest_brief=1
+  env GTEST_TOTAL_SHARDS=$(CPUS) GTEST_SHARD_INDEX=SHARD LOWCAST_TUNING=intel $(1) --gtest_brief=1
 
 # $(call test_variant,CMAKE ARGUMENTS,COMMAND PREFIX)
 define test_variant
@@ -56,14 +57,14 @@ test-arm:
 	$(call test_variant,--toolchain $(CURDIR)/cmake/aarch64.cmake,qemu-aarch64 -L /usr/aarch64-linux-gnu)
 
 test-faults:
-	$(BIN)/python tests/plant_faults.py build/$@
+	LOWCAST_TUNING=intel $(BIN)/python tests/plant_faults.py build/$@
 
 fuzz:
 	$(call build_variant,$@,lowcast_fuzzer,-DCMAKE_CXX_COMPILER=$(CLANG) \
 	  $(call instrumented,$(SANITIZERS) -fsanitize=fuzzer-no-link))
 	mkdir -p build/$@/corpus
-	cd build/$@ && tests/cpp/lowcast_fuzzer -max_len=64 -len_control=0 \
-	  -max_total_time=$(FUZZ_SECONDS) corpus
+	cd build/$@ && for tuning in intel generic; do LOWCAST_TUNING=$$tuning tests/cpp/lowcast_fuzzer \
+	  -max_len=64 -len_control=0 -max_total_time=$$(($(FUZZ_SECONDS) / 2)) corpus || exit; done
 
 fuzz-files: $(VENV)/.group-fuzz $(VENV)/.lowcast
 	mkdir -p build/$@/corpus

@@ -13,8 +13,8 @@ FAULTS = [
     (
         "an FP4 tie that rounds to even, not away from zero",
         "cpu/simd/minifloat-inl.h",
-        "hn::Abs(x)), hn::Set(kI32, 1))",
-        "hn::Abs(x)), hn::Set(kI32, 0))",
+        "hn::Min(magnitude, hn::Set(kI32, 1))",
+        "hn::Min(magnitude, hn::Set(kI32, 0))",
     ),
     (
         "a tail left out of a row's range",

@@ -69,6 +69,7 @@ struct Blocks {
   alignas(64) std::array<int32_t, kMaxBlocks + kBlockSlack> amax_bits;
   /// What the elements are divided or multiplied by.
   alignas(64) std::array<float, kMaxBlocks + kBlockSlack> factors;
+  alignas(64) std::array<float, kMaxBlocks + kBlockSlack> inverses;  ///< Of divisors.
 };
 
 void measure_row(const Kernels& kernels, Source x, int64_t columns, int64_t length,
@@ -97,8 +98,7 @@ void find_scales(const Kernels& kernels, const QuotientRule& rule, Blocks& block
   }
   std::memcpy(out.data, scales, blocks.count * sizeof(float));
   for (int64_t i = 0; i < blocks.count; ++i) scales[i] = Affine{scales[i]}.divisor();
-  // The lean kernel inverts whole vectors of them, and a stray denormal would slow it down.
-  std::fill_n(scales + blocks.count, kMaxLanes, 1);
+  for (int64_t i = 0; i < blocks.count; ++i) blocks.inverses[i] = 1 / scales[i];
 }
 
 void find_scales(const Kernels& kernels, const PowerRule& rule, Blocks& blocks, Sink out) {
@@ -153,12 +153,17 @@ void run_units(const Kernels& kernels, const BlockScaledTask<Rule>& task, const 
     for (int64_t row = 0; row < unit.rows; ++row) {
       walker.for_each_run({0, unit.columns}, [&](Span run, Operand<float> factor, Operand<float>) {
         const Span elements{row_start(row) + run.begin, row_start(row) + run.end};
-        (lean && factor.run_bits > 0 ? kernels.encode_runs : kernels.encode)(
-            task.x + elements.begin, run.size(), {.scale = factor, .divide = kDivides},
-            task.encoding,
-            unit.rows == 1 ? traffic.during(elements, distance)
-                           : traffic.skipping(elements, distance),
-            task.codes + format.bytes(elements.begin));
+        const Source x = task.x + elements.begin;
+        const Scaling scaling{.scale = factor, .divide = kDivides};
+        const Traffic ahead = unit.rows == 1 ? traffic.during(elements, distance)
+                                             : traffic.skipping(elements, distance);
+        std::byte* codes = task.codes + format.bytes(elements.begin);
+        if (lean && factor.run_bits > 0) {
+          const float* inverses = &blocks.inverses[run.begin >> factor.run_bits];
+          kernels.encode_runs(x, run.size(), scaling, inverses, task.encoding, ahead, codes);
+        } else {
+          kernels.encode(x, run.size(), scaling, task.encoding, ahead, codes);
+        }
       });
     }
   }

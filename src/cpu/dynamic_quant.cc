@@ -8,9 +8,17 @@
 #include "cpu/backend.h"
 #include "cpu/smoothed_input.h"
 #include "cpu/traffic.h"
+#include "format/reciprocal.h"
 
 namespace lowcast::cpu {
 namespace {
+
+struct ColumnScales {
+  alignas(64) std::array<float, kTile> divisors;
+  alignas(64) std::array<float, kTile> inverses;
+  alignas(64) std::array<float, kTile> offsets;
+  bool are_ordinary;  ///< Whether `encode_runs` takes them.
+};
 
 /// The two passes over runs of elements. One for each thread.
 class Passes {
@@ -37,20 +45,40 @@ class Passes {
     });
   }
 
-  /// With a divisor for each element, `span` is a strip's line, and at most a tile long.
-  void encode(Span span, Operand<float> divisor, Operand<float> offset, int64_t prefetch_distance) {
-    const bool in_strip = divisor.each != nullptr;
-    Scaling scaling{.scale = divisor, .divide = true};
-    if (!task_.rule.symmetric) scaling.offset = offset;
+  void encode(Span span, const Affine& affine, int64_t prefetch_distance) {
+    const Scaling scaling = scaling_of({affine.divisor()}, {affine.offset});
     input_.for_each_run(span, [&](Span run, Source values) {
       kernels_.encode(values, run.size(), scaling, task_.encoding,
-                      in_strip ? traffic_.skipping(run, prefetch_distance)
-                               : traffic_.during(run, prefetch_distance),
-                      task_.codes + task_.encoding.format->bytes(run.begin));
+                      traffic_.during(run, prefetch_distance), codes_of(run));
+    });
+  }
+
+  /// `line` is at most a tile long.
+  void encode_each(Span line, const ColumnScales& scales, int64_t prefetch_distance) {
+    const Scaling scaling = scaling_of(Operand<float>::per_element(scales.divisors.data()),
+                                       Operand<float>::per_element(scales.offsets.data()));
+    input_.for_each_run(line, [&](Span run, Source values) {
+      const Traffic traffic = traffic_.skipping(run, prefetch_distance);
+      if (scales.are_ordinary) {
+        kernels_.encode_runs(values, run.size(), scaling, scales.inverses.data(), task_.encoding,
+                             traffic, codes_of(run));
+      } else {
+        kernels_.encode(values, run.size(), scaling, task_.encoding, traffic, codes_of(run));
+      }
     });
   }
 
  private:
+  Scaling scaling_of(Operand<float> divisor, Operand<float> offset) const {
+    Scaling scaling{.scale = divisor, .divide = true};
+    if (!task_.rule.symmetric) scaling.offset = offset;
+    return scaling;
+  }
+
+  std::byte* codes_of(Span run) const {
+    return task_.codes + task_.encoding.format->bytes(run.begin);
+  }
+
   const Kernels& kernels_;
   const DynamicQuantTask& task_;
   SmoothedInput input_;
@@ -82,7 +110,7 @@ class Rows {
     if (store_scale) task_.store(row, affine);
     // This row is in the cache already, so fetch the next one meanwhile, if the cache holds both.
     const int64_t distance = length_ <= kLongestCachedRow ? length_ : 0;
-    passes.encode(span, {affine.divisor()}, {affine.offset}, distance);
+    passes.encode(span, affine, distance);
   }
 
  private:
@@ -132,8 +160,8 @@ class Strips {
 
   void encode(Passes& passes, int64_t strip, Span rows, const Ranges& ranges,
               bool store_scales) const {
-    alignas(64) std::array<float, kTile> divisors;
-    alignas(64) std::array<float, kTile> offsets;
+    ColumnScales scales;
+    scales.are_ordinary = task_.rule.symmetric;
     const Span columns = columns_of(strip);
     const int64_t first_scale = strip / per_matrix_ * task_.columns + columns.begin;
     for (int64_t column = 0; column < columns.size(); ++column) {
@@ -143,15 +171,18 @@ class Strips {
       }
       const Affine affine = task_.rule(range);
       if (store_scales) task_.store(first_scale + column, affine);
+      // Any divisor gives a column of zeros its codes, but for the sign of a float's zero.
+      const bool is_blank = range.amax() == 0 && task_.rule.symmetric &&
+                            task_.encoding.format->family == Family::Integer;
+      const float divisor = is_blank ? 1 : affine.divisor();
+      scales.are_ordinary = scales.are_ordinary && Reciprocal::serves(divisor, range.amax());
       for (int64_t i = column; i < ranges.size; i += columns.size()) {
-        divisors[i] = affine.divisor();
-        offsets[i] = affine.offset;
+        scales.divisors[i] = divisor;
+        scales.inverses[i] = 1 / divisor;
+        scales.offsets[i] = affine.offset;
       }
     }
-    for_each_line(strip, rows, [&](Span line) {
-      passes.encode(line, Operand<float>::per_element(divisors.data()),
-                    Operand<float>::per_element(offsets.data()), next_line());
-    });
+    for_each_line(strip, rows, [&](Span line) { passes.encode_each(line, scales, next_line()); });
   }
 
  private:

@@ -1,5 +1,7 @@
 #include "cpu/float_mode.h"
 
+#include "cpu/tuning.h"
+
 #ifdef __SSE2__
 #include <xmmintrin.h>
 #else
@@ -41,7 +43,7 @@ DefaultFloatMode::DefaultFloatMode() : saved_(read_mode()) {
 
 DefaultFloatMode::~DefaultFloatMode() { write_mode(saved_); }
 
-bool has_met_denormals() { return kDenormalFlag != 0 && (read_mode() & kDenormalFlag) != 0; }
+bool has_met_denormals() { return avoids_denormals() && (read_mode() & kDenormalFlag) != 0; }
 
 bool forget_denormals() {
   if (!has_met_denormals()) return false;

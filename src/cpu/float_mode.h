@@ -18,8 +18,7 @@ class DefaultFloatMode {
   uint64_t saved_;
 };
 
-/// Whether this thread has computed on a denormal lately. Only x86 tells, and only there is it
-/// slow.
+/// Whether this thread has computed on a denormal lately, where that is slow. Only x86 tells.
 bool has_met_denormals();
 /// The same, and the answer is then no until it meets another.
 bool forget_denormals();

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cpu/runtime.h"
+#include "cpu/tuning.h"
 
 namespace lowcast::cpu {
 
@@ -28,7 +29,9 @@ class TrafficPlan {
 
   /// For a thread that reads on from the end of `span`. It has already read `lead` elements more.
   Traffic during(Span span, int64_t lead = 0) const {
-    if (!is_far_away(size_ * size_of(x_.dtype))) return skipping(span, lead + kTile);
+    if (!fetches_across_pages() || !is_far_away(size_ * size_of(x_.dtype))) {
+      return skipping(span, lead + kTile);
+    }
     Traffic traffic = skipping(span, lead);
     traffic.across_pages = true;
     return traffic;

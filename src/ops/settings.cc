@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "cpu/thread_pool.h"
+#include "cpu/tuning.h"
 #include "cuda/backend.h"
 #include "lowcast/error.h"
 #include "ops/message.h"
@@ -21,6 +22,7 @@ constexpr int kUnset = -1;
 std::atomic<int> thread_count{kUnset};
 /// An index into cpu::usable_kernels(). The one past its end stands for the reference.
 std::atomic<int> target_index{kUnset};
+std::atomic<int> is_tuned{kUnset};
 
 std::string_view environment(const char* variable) {
   const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): we never set one
@@ -68,6 +70,15 @@ int initial_target_index() {
   return target.empty() ? 0 : find_target("LOWCAST_TARGET", target);
 }
 
+int apply_tuning() {
+  const std::string_view text = environment("LOWCAST_TUNING");
+  if (!text.empty() && !same_letters(text, "intel") && !same_letters(text, "generic")) {
+    throw Error(message("LOWCAST_TUNING must be intel or generic, not '", text, "'"));
+  }
+  cpu::tuned_for_intel = text.empty() ? cpu::is_intel() : same_letters(text, "intel");
+  return 1;
+}
+
 class DefaultExecutor final : public Executor {
  public:
   int concurrency() const override { return get_num_threads(); }
@@ -86,6 +97,7 @@ Executor& default_executor() {
 }
 
 const cpu::Kernels* kernels_for(std::string_view target) {
+  get_or_initialise(is_tuned, apply_tuning);
   const int index = target.empty() ? get_or_initialise(target_index, initial_target_index)
                                    : find_target("Context::target", target);
   const auto usable = cpu::usable_kernels();

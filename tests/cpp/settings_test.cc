@@ -69,8 +69,10 @@ TEST(Settings, ABadEnvironmentIsReportedByOperators) {
     expect_in_a_new_process("LOWCAST_NUM_THREADS", count,
                             [] { return bool{throws(call_an_operator, "LOWCAST_NUM_THREADS")}; });
   }
-  expect_in_a_new_process("LOWCAST_TARGET", "MMX",
-                          [] { return bool{throws(call_an_operator, "LOWCAST_TARGET")}; });
+  for (const char* variable : {"LOWCAST_TARGET", "LOWCAST_TUNING"}) {
+    expect_in_a_new_process(variable, "MMX",
+                            [&] { return bool{throws(call_an_operator, variable)}; });
+  }
 }
 
 TEST(Names, ParseBackToTheirValues) {

@@ -48,6 +48,40 @@ TEST(Shortcuts, OneSpecialValueInALongRow) {
   }
 }
 
+/// Packing clamps integers, once they fit 32 bits and then 16.
+TEST(Shortcuts, QuotientsAroundTheLimitsOfWiderIntegers) {
+  for (const double limit : {0x1p15, 0x1p16, 0x1p30, 0x1p31, 0x1p32}) {
+    for (const double quotient : {-limit - 256, -limit, limit - 128, limit, limit + 256}) {
+      Array x = bell(Float32, {1024});
+      x.set(700, quotient / 4);
+      for (const double zero_point : {-128, 127}) {
+        ASSERT_TRUE(agrees(quantize_of(x, {Format::Int8, floats({0.25}), int32s({zero_point})})));
+      }
+      ASSERT_TRUE(agrees(quantize_of(x, {Format::UInt8, floats({0.25}), int32s({255})})));
+      ASSERT_TRUE(agrees(quantize_of(x, {Format::Int4, floats({0.25})})));
+    }
+  }
+}
+
+TEST(Shortcuts, OneUnusualColumnAmongOrdinaryOnes) {
+  constexpr int64_t kRows = 9;
+  constexpr int64_t kColumns = 258;
+  for (const double special : special_values(Float32)) {
+    Array x = bell(Float32, {kRows, kColumns});
+    for (int64_t row = 0; row < kRows; ++row) x.set(row * kColumns + 70, special);
+    for (const Format format : {Format::Int8, Format::Int4, Format::Float8E4M3FN}) {
+      ASSERT_TRUE(agrees(dynamic_quant_of(x, {.format = format, .mode = QuantMode::PerChannel})));
+    }
+  }
+}
+
+TEST(Shortcuts, PackedCodesPastTheCache) {
+  for (const int64_t columns : {4096, 4128, 1370}) {
+    const Array x = bell(BFloat16, {2 * kStreamedBytes / columns + 1, columns});
+    EXPECT_TRUE(agrees(dynamic_quant_of(x, {.format = Format::Int4})));
+  }
+}
+
 TEST(Shortcuts, EveryOperatorOnTinyValues) {
   for (const DType dtype : {Float32, BFloat16}) {
     for (const double spread : {0x1p-131, 0x1p-124, 0x1p-105}) {

@@ -30,7 +30,12 @@ def test_the_environment_sets_the_target_and_the_threads(name):
 
 @pytest.mark.parametrize(
     ("variable", "text"),
-    [("LOWCAST_TARGET", "mmx"), ("LOWCAST_NUM_THREADS", "0"), ("LOWCAST_NUM_THREADS", "2x")],
+    [
+        ("LOWCAST_TARGET", "mmx"),
+        ("LOWCAST_TUNING", "fast"),
+        ("LOWCAST_NUM_THREADS", "0"),
+        ("LOWCAST_NUM_THREADS", "2x"),
+    ],
 )
 def test_a_bad_variable_is_an_error(variable, text):
     last_line = run_python(WORK, **{variable: text}).stderr.splitlines()[-1]

@@ -63,11 +63,12 @@ HWY_INLINE Block load_block(const std::byte* row, int64_t i) {
           load_floats<kType>(kF32, from + 2 * kStep), load_floats<kType>(kF32, from + 3 * kStep)};
 }
 
-HWY_INLINE void store_floats(const Block& x, float* to) {
-  store(x.a, to);
-  store(x.b, to + kFloats);
-  store(x.c, to + 2 * kFloats);
-  store(x.d, to + 3 * kFloats);
+HWY_INLINE void store_floats(const Block& x, void* floats, Stores stores = Stores::Cached) {
+  auto* to = static_cast<std::byte*>(floats);
+  store(x.a, to, stores);
+  store(x.b, to + kBytes, stores);
+  store(x.c, to + 2 * kBytes, stores);
+  store(x.d, to + 3 * kBytes, stores);
 }
 
 /// Widens two vectors of bfloat16. Each 16 bytes give their first four values to one vector, and

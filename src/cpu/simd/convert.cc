@@ -27,7 +27,7 @@ struct NumberReader {
   const std::byte* row;
 
   HWY_INLINE Block block(int64_t i) const {
-    if constexpr (size_of(kFrom) == 1) prefetch_across_pages<1>(row + i);
+    if constexpr (size_of(kFrom) == 1) prefetch_in_order<1>(row + i);
     return load_block<kFrom>(row, i);
   }
 

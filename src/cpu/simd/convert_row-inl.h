@@ -9,7 +9,7 @@
 
 #include "cpu/float_mode.h"
 #include "cpu/simd/denormals-inl.h"
-#include "cpu/simd/minifloat-inl.h"
+#include "cpu/simd/narrow-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lowcast::cpu::HWY_NAMESPACE {

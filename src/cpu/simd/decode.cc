@@ -8,6 +8,7 @@
 #if LOWCAST_IS_SIMD_TARGET
 
 #include "cpu/simd/convert_row-inl.h"
+#include "cpu/simd/lookup-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lowcast::cpu::HWY_NAMESPACE {
@@ -57,25 +58,6 @@ constexpr auto kValueTables = [] {
   }
   return tables;
 }();
-
-/// entries[code % kEntries]: a lookup in each run of 16, and a tree of selects on the higher bits.
-template <int kEntries>
-HWY_INLINE U8 lookup(const uint8_t* entries, U8 codes) {
-#if HWY_TARGET == HWY_AVX3_DL
-  // VBMI has the whole of it as one instruction, which Highway 1.0.3 does not offer.
-  if constexpr (kEntries == 128) {
-    return U8{
-        _mm512_permutex2var_epi8(load(kU8, entries).raw, codes.raw, load(kU8, entries + 64).raw)};
-  }
-#endif
-  if constexpr (kEntries == 16) {
-    return hn::TableLookupBytes(load_table(entries), hn::And(codes, byte_splat(0x0F)));
-  } else {
-    return hn::IfThenElse(hn::TestBit(codes, byte_splat(kEntries / 2)),
-                          lookup<kEntries / 2>(entries + kEntries / 2, codes),
-                          lookup<kEntries / 2>(entries, codes));
-  }
-}
 
 /// The bytes of a block of bfloat16 values.
 struct Halves {
@@ -143,7 +125,7 @@ struct CodeReader {
 
   HWY_INLINE U8 codes(int64_t i) const {
     const std::byte* from = row + (kPacked ? i >> 1 : i);
-    prefetch_across_pages<1>(from);
+    prefetch_in_order<1>(from);
     if constexpr (!kPacked) return load(kU8, from);
     const U16 pairs = hn::PromoteTo(kU16, load(hn::Half<hn::ScalableTag<uint8_t>>(), from));
     return hn::BitCast(kU8, hn::Or(pairs, hn::ShiftLeft<4>(pairs)));
@@ -191,7 +173,7 @@ HWY_NOINLINE void decode_by_table(const std::byte* codes, int64_t n, const Forma
   const auto order = hn::SetTableIndices(d, kEights.data());
   const Stores stores = stores_for(stream, out.data, 2 * n);
   for (const int64_t i : Blocks(n)) {
-    prefetch_across_pages<1>(codes + i);
+    prefetch_in_order<1>(codes + i);
     const U8 index = hn::BitCast(kU8, hn::TableLookupLanes(load(d, codes + i), order));
     const U8 lows = lookup<256>(low.data(), index);
     const U8 highs = lookup<256>(high.data(), index);

@@ -9,36 +9,10 @@
 #include "cpu/float_mode.h"
 #include "cpu/simd/denormals-inl.h"
 #include "cpu/simd/encode_row-inl.h"
-#include "cpu/simd/hifloat8-inl.h"
-#include "cpu/simd/minifloat-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lowcast::cpu::HWY_NAMESPACE {
 namespace {
-
-class IntegerEncoder {
- public:
-  HWY_INLINE explicit IntegerEncoder(const Encoding& encoding)
-      : least_(rounded(hn::Set(kF32, static_cast<float>(encoding.format->min)))),
-        greatest_(rounded(hn::Set(kF32, static_cast<float>(encoding.format->max)))) {}
-
-  static HWY_INLINE U8 nan_codes(const Block& /*x*/) { return hn::Zero(kU8); }
-
-  /// The zero points are the bits of int32s.
-  HWY_INLINE U8 operator()(const Block& x, const Block& zero_points) const {
-    return weave_low_bytes(code(x.a, zero_points.a), code(x.b, zero_points.b),
-                           code(x.c, zero_points.c), code(x.d, zero_points.d));
-  }
-
- private:
-  /// Values too large to be rounded this way still sort on the right side of the limits.
-  HWY_INLINE I32 code(F32 x, F32 zero_point) const {
-    return hn::Min(hn::Max(hn::Add(rounded(x), as_bits(zero_point)), least_), greatest_);
-  }
-
-  I32 least_;
-  I32 greatest_;
-};
 
 class Scaler {
  public:
@@ -67,7 +41,8 @@ HWY_NOINLINE void encode_row(const Row row) {
   std::array<Padding, 3> spread;
   const Scaler scaler(row.scaling, spread[0], spread[1]);
   const OperandReader<int32_t> zero_points(row.scaling.zero_point, spread[2]);
-  const Encoder encoder(row.encoding);
+  const bool has_zero_points = row.scaling.zero_point.each != nullptr;
+  const auto encoder = encoder_for<Encoder>(row);
   const CodeWriter writer(row);
   Prefetcher<kType> prefetcher(row);
   const bool keep_nan = row.encoding.keep_nan;
@@ -79,16 +54,16 @@ HWY_NOINLINE void encode_row(const Row row) {
     U8 nan_codes = hn::Zero(kU8);
     if (HWY_UNLIKELY(may_hold_nan(x))) {
       if (keep_nan) {
-        const U8 is_nan =
-            weave_low_bytes(nan_mask(x.a), nan_mask(x.b), nan_mask(x.c), nan_mask(x.d));
+        const U8 is_nan = pack_signed(nan_mask(x.a), nan_mask(x.b), nan_mask(x.c), nan_mask(x.d));
         nan_codes = hn::And(is_nan, encoder.nan_codes(x));
       }
       x = replace_nan(x, 0);
     }
     if constexpr (std::is_same_v<Encoder, IntegerEncoder>) {
-      writer.write(unweave(encoder(x, zero_points.block(i))), i);
+      x = IntegerEncoder::capped(x);
+      writer.write(sort_packed(has_zero_points ? encoder(x, zero_points.block(i)) : encoder(x)), i);
     } else {
-      writer.write(unweave(hn::Or(encoder(x), nan_codes)), i);
+      writer.write(sort_packed(hn::Or(encoder(x), nan_codes)), i);
     }
   }
 }
@@ -121,7 +96,7 @@ HWY_NOINLINE void encode_int32_row(const Row row) {
     const Block zero = zero_point.block(i);
     const Block codes{int32_codes(x.a, zero.a), int32_codes(x.b, zero.b), int32_codes(x.c, zero.c),
                       int32_codes(x.d, zero.d)};
-    store_block<DType::Float32>(codes, row.codes, i, stores);
+    store_floats(codes, row.codes + i * sizeof(int32_t), stores);
   }
 }
 

@@ -9,77 +9,36 @@
 
 #include "cpu/float_mode.h"
 #include "cpu/simd/encode_row-inl.h"
-#include "cpu/simd/hifloat8-inl.h"
 #include "cpu/simd/keys-inl.h"
-#include "cpu/simd/minifloat-inl.h"
 #include "format/reciprocal.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lowcast::cpu::HWY_NAMESPACE {
 namespace {
 
-/// For values that are known to fit the format.
-struct UnclampedEncoder {
-  HWY_INLINE U8 operator()(const Block& x) const {
-    return weave_low_bytes(rounded(x.a), rounded(x.b), rounded(x.c), rounded(x.d));
-  }
-};
+/// How many elements share a scale.
+enum class Sharing : uint8_t { Row, Run, None };
 
-/// Clamping comes first, so that the zero point can be added in byte lanes.
-class ClampingEncoder {
- public:
-  HWY_INLINE ClampingEncoder(const FormatRow& format, float offset, int32_t zero_point)
-      : offset_(hn::Set(kF32, offset)),
-        least_(hn::Set(kF32, static_cast<float>(format.min - zero_point))),
-        greatest_(hn::Set(kF32, static_cast<float>(format.max - zero_point))),
-        zero_point_(byte_splat(zero_point)) {}
+/// Where elements need not line up with operands, bfloat16 widens in half the instructions.
+template <DType kType, Sharing kSharing>
+inline constexpr Order kCheapestOrder =
+    kType == DType::BFloat16 && kSharing != Sharing::None ? Order::Interleaved : Order::Plain;
 
-  HWY_INLINE U8 operator()(const Block& x) const {
-    return hn::Add(weave_low_bytes(code(x.a), code(x.b), code(x.c), code(x.d)), zero_point_);
-  }
-
- private:
-  HWY_INLINE I32 code(F32 x) const {
-    return rounded(hn::Min(hn::Max(hn::Add(x, offset_), least_), greatest_));
-  }
-
-  F32 offset_;
-  F32 least_;
-  F32 greatest_;
-  U8 zero_point_;
-};
-
-template <class Encoder>
-HWY_INLINE Encoder encoder_for(const Row& row) {
-  if constexpr (std::is_same_v<Encoder, ClampingEncoder>) {
-    return {*row.encoding.format, row.scaling.offset.value, row.scaling.zero_point.value};
-  } else if constexpr (std::is_same_v<Encoder, UnclampedEncoder>) {
-    return {};
-  } else {
-    return Encoder(row.encoding);
-  }
+template <DType kType, Order kOrder>
+HWY_INLINE Block load_in_order(const std::byte* row, int64_t i) {
+  if constexpr (kOrder == Order::Plain) return load_block<kType>(row, i);
+  return interleave_with_zeros(load(kU16, row + 2 * i), load(kU16, row + 2 * i + kBytes));
 }
 
-/// Where elements need not line up with operands, bfloat16 widens with no shuffle.
-template <DType kType>
-inline constexpr Order kCheapestOrder = kType == DType::BFloat16 ? Order::EvenOdd : Order::Plain;
-
-template <DType kType>
-HWY_INLINE Block load_cheaply(const std::byte* row, int64_t i) {
-  if constexpr (kCheapestOrder<kType> == Order::Plain) return load_block<kType>(row, i);
-  const I32 first = load(kI32, row + 2 * i);
-  const I32 second = load(kI32, row + 2 * i + kBytes);
-  const I32 odd = hn::Set(kI32, ~0xFFFF);
-  return {as_floats(hn::ShiftLeft<16>(first)), as_floats(hn::And(first, odd)),
-          as_floats(hn::ShiftLeft<16>(second)), as_floats(hn::And(second, odd))};
-}
-
-/// With kMeasures the row has one scale, and `other` is the row to measure. Without, it has a scale
-/// for each run, and `other` holds the inverses of divisors.
-template <DType kType, class Encoder, bool kMeasures>
+/// If the row shares one scale, `other` is the row to measure. If not, it holds the inverses of
+/// divisors.
+template <DType kType, class Encoder, Sharing kSharing>
 HWY_NOINLINE Range lean_row(const Row row, const std::byte* other) {
+  constexpr Order kOrder = kCheapestOrder<kType, kSharing>;
   const Operand<float> scales = row.scaling.scale;
   const bool divides = row.scaling.divide;
+  const bool shifts = std::is_same_v<Encoder, IntegerEncoder> && row.scaling.has_offset();
+  const Block offset = splat_block(row.scaling.offset.value);
   Block scale = splat_block(scales.value);
   Block inverse = splat_block(divides ? 1 / scales.value : 0);
   const auto encoder = encoder_for<Encoder>(row);
@@ -89,30 +48,34 @@ HWY_NOINLINE Range lean_row(const Row row, const std::byte* other) {
 
   for (const int64_t i : Blocks(row.n)) {
     prefetcher.next_block();
-    if constexpr (kMeasures) {
+    if constexpr (kSharing == Sharing::Row) {
       meter.add_block(other, i);
-    } else {
+    } else if constexpr (kSharing == Sharing::Run) {
       scale = run_values(scales.each, scales.run_bits, i);
       if (divides) inverse = run_values(other, scales.run_bits, i);
+    } else {
+      scale = load_block<DType::Float32>(scales.each, i);
+      if (divides) inverse = load_block<DType::Float32>(other, i);
     }
-    const Block x = load_cheaply<kType>(row.x, i);
-    const U8 codes = encoder(divides ? divide_by_inverse(x, scale, inverse) : multiply(x, scale));
-    writer.write(unweave<kCheapestOrder<kType>>(codes), i);
+    Block x = load_in_order<kType, kOrder>(row.x, i);
+    x = divides ? divide_by_inverse(x, scale, inverse) : multiply(x, scale);
+    if (shifts) x = add(x, offset);
+    writer.write(sort_packed<kOrder>(encoder(x)), i);
   }
-  return kMeasures ? meter.range() : Range{};
+  return kSharing == Sharing::Row ? meter.range() : Range{};
 }
 
-template <class IntegerEncoder, bool kMeasures>
+template <class ForIntegers, Sharing kSharing>
 Range choose_loop(DType dtype, const Row& row, const std::byte* other) {
   Range result;
   with_dtype<DType::Float32, DType::BFloat16, DType::Float16>(dtype, [&]<DType kType>() {
     const Family family = row.encoding.format->family;
     if (family == Family::Integer) {
-      result = lean_row<kType, IntegerEncoder, kMeasures>(row, other);
+      result = lean_row<kType, ForIntegers, kSharing>(row, other);
     } else if (family == Family::HiFloat) {
-      result = lean_row<kType, HiFloatEncoder<Rounding::Round>, kMeasures>(row, other);
+      result = lean_row<kType, HiFloatEncoder<Rounding::Round>, kSharing>(row, other);
     } else {
-      result = lean_row<kType, MinifloatEncoder<Rounding::Rint>, kMeasures>(row, other);
+      result = lean_row<kType, MinifloatEncoder<Rounding::Rint>, kSharing>(row, other);
     }
   });
   return result;
@@ -136,10 +99,12 @@ bool try_lean_loop(DType dtype, const Row& row) {
                             (format.family == Family::Integer || !scaling.has_offset());
   // These bounds keep a product finite too, so no NaN can come of it.
   const auto serves = [&](float amax) {
-    return Reciprocal::serves(scale, amax, offset) && is_finite(offset);
+    const float reach = (scaling.divide ? amax / scale : amax * scale) + std::abs(offset);
+    return Reciprocal::serves(scale, amax, offset) &&
+           (format.family != Family::Integer || reach <= IntegerEncoder::kGreatest);
   };
   return is_uniform && takes_format && serves(0) && has_lean_loop(dtype, row.n) &&
-         serves(choose_loop<ClampingEncoder, true>(dtype, row, row.x).amax());
+         serves(choose_loop<IntegerEncoder, Sharing::Row>(dtype, row, row.x).amax());
 }
 
 Range encode_and_measure(Source x, int64_t n, const Scaling& scaling, const Encoding& encoding,
@@ -147,25 +112,22 @@ Range encode_and_measure(Source x, int64_t n, const Scaling& scaling, const Enco
   if (has_lean_loop(x.dtype, n) &&
       (!scaling.divide || Reciprocal::serves(scaling.scale.value, 0))) {
     const Row row{x.data, n, scaling, encoding, traffic, codes};
-    return choose_loop<UnclampedEncoder, true>(x.dtype, row, measured);
+    return choose_loop<UnclampedEncoder, Sharing::Row>(x.dtype, row, measured);
   }
   encode(x, n, scaling, encoding, traffic, codes);
   return range({measured, x.dtype}, n, /*magnitudes=*/true);
 }
 
-void encode_runs(Source x, int64_t n, const Scaling& scaling, const Encoding& encoding,
-                 Traffic traffic, std::byte* codes) {
+void encode_runs(Source x, int64_t n, const Scaling& scaling, const float* inverses,
+                 const Encoding& encoding, Traffic traffic, std::byte* codes) {
   if (!has_lean_loop(x.dtype, n)) return encode(x, n, scaling, encoding, traffic, codes);
   const Row row{x.data, n, scaling, encoding, traffic, codes};
-  for_each_stretch(n, kStretch, [&](int64_t first, int64_t count) HWY_ATTR {
-    const Scaling own = scaling + first;
-    alignas(64) std::array<float, (kStretch + kBlock) / kLeastRun + kFloats> inverses;
-    for (int64_t i = 0; own.divide && i << own.scale.run_bits < count; i += kFloats) {
-      store(hn::Div(hn::Set(kF32, 1), load(kF32, own.scale.each + 4 * i)), &inverses[i]);
-    }
-    choose_loop<UnclampedEncoder, false>(x.dtype, row.part(x.dtype, first, count, own),
-                                         Source::of(inverses.data()).data);
-  });
+  const std::byte* other = Source::of(inverses).data;
+  if (scaling.scale.run_bits == 0) {
+    choose_loop<UnclampedEncoder, Sharing::None>(x.dtype, row, other);
+  } else {
+    choose_loop<UnclampedEncoder, Sharing::Run>(x.dtype, row, other);
+  }
 }
 
 }  // namespace lowcast::cpu::HWY_NAMESPACE

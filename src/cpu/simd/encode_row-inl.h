@@ -1,5 +1,5 @@
-// What the encoding loops share. An encoder turns a block that holds no NaN into woven codes,
-// one a byte.
+// What the encoding loops share. An encoder turns a block that holds no NaN into codes in packed
+// order, one a byte.
 #if defined(LOWCAST_ENCODE_ROW_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOWCAST_ENCODE_ROW_INL_H
 #undef LOWCAST_ENCODE_ROW_INL_H
@@ -7,13 +7,12 @@
 #define LOWCAST_ENCODE_ROW_INL_H
 #endif
 
-#include "cpu/simd/weave-inl.h"
+#include "cpu/simd/hifloat8_ranks-inl.h"
+#include "cpu/simd/integer-inl.h"
+#include "cpu/simd/minifloat-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lowcast::cpu::HWY_NAMESPACE {
-
-/// rint(x) is in the low bits.
-HWY_INLINE I32 rounded(F32 x) { return as_bits(hn::Add(x, hn::Set(kF32, kRoundingBias))); }
 
 /// The rows of one call, each at least a block long.
 struct Row {
@@ -30,6 +29,18 @@ struct Row {
             codes + encoding.format->bytes(first)};
   }
 };
+
+template <class Encoder>
+HWY_INLINE Encoder encoder_for(const Row& row) {
+  if constexpr (std::is_same_v<Encoder, IntegerEncoder>) {
+    const Operand<int32_t>& zero_point = row.scaling.zero_point;
+    return {*row.encoding.format, zero_point.each == nullptr ? zero_point.value : 0};
+  } else if constexpr (std::is_same_v<Encoder, UnclampedEncoder>) {
+    return {};
+  } else {
+    return Encoder(row.encoding);
+  }
+}
 
 /// Fetches one block of another row for each block of this one. Its elements are no wider.
 template <DType kType>
@@ -73,13 +84,18 @@ class CodeWriter {
   HWY_INLINE explicit CodeWriter(const Row& row)
       : codes_(row.codes),
         packed_(row.encoding.format->packed()),
-        stores_(stores_for(row.traffic.stream, row.codes, row.n)) {}
+        stores_(stores_for(row.traffic.stream, row.codes, row.encoding.format->bytes(row.n))) {}
 
   HWY_INLINE void write(U8 codes, int64_t i) const {
     if (!packed_) return store(codes, codes_ + i, stores_);
     const U16 pairs = hn::BitCast(kU16, hn::And(codes, byte_splat(0x0F)));
     const U16 packed = hn::Or(pairs, hn::ShiftRight<4>(pairs));
-    store(hn::LowerHalf(low_bytes(packed, packed)), codes_ + (i >> 1));
+    const auto bytes = hn::LowerHalf(low_bytes(packed, packed));
+    if constexpr (kBytes / 2 >= kPiece) {
+      store(bytes, codes_ + (i >> 1), stores_);
+    } else {
+      store(bytes, codes_ + (i >> 1));
+    }
   }
 
  private:

@@ -15,7 +15,7 @@ namespace lowcast::cpu::HWY_NAMESPACE {
 
 kernel::Encode encode;
 kernel::EncodeAndMeasure encode_and_measure;
-kernel::Encode encode_runs;
+kernel::EncodeRuns encode_runs;
 kernel::CastDoubles cast_doubles;
 kernel::Decode decode;
 kernel::Convert convert;

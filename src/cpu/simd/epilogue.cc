@@ -6,8 +6,8 @@
 
 #if LOWCAST_IS_SIMD_TARGET
 
-#include "cpu/simd/encode_row-inl.h"
-#include "cpu/simd/minifloat-inl.h"
+#include "cpu/simd/narrow-inl.h"
+#include "cpu/simd/pack-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lowcast::cpu::HWY_NAMESPACE {
@@ -16,17 +16,13 @@ namespace {
 HWY_INLINE F32 add_words(F32 a, F32 b) { return as_floats(hn::Add(as_bits(a), as_bits(b))); }
 HWY_INLINE F32 to_float(F32 word) { return hn::ConvertTo(kF32, as_bits(word)); }
 
-/// rint(x) within nine bits, on top of the rounding bias.
+/// rint(x) within nine bits.
 HWY_INLINE I32 s9(F32 x) {
   const F32 finite = replace_nan(x, hn::Zero(kF32));
-  return rounded(hn::Min(hn::Max(finite, hn::Set(kF32, kLeastS9)), hn::Set(kF32, kGreatestS9)));
+  return nearest_int(hn::Min(hn::Max(finite, hn::Set(kF32, kLeastS9)), hn::Set(kF32, kGreatestS9)));
 }
 
-HWY_INLINE I32 int8_code(F32 x, F32 offset) {
-  const I32 bias = rounded(hn::Zero(kF32));
-  const I32 sum = hn::Add(hn::Sub(s9(x), bias), hn::Sub(s9(offset), bias));
-  return hn::Min(hn::Max(sum, hn::Set(kI32, INT8_MIN)), hn::Set(kI32, INT8_MAX));
-}
+HWY_INLINE I32 s9_sum(F32 x, F32 offset) { return hn::Add(s9(x), s9(offset)); }
 
 template <DType kTo>
 HWY_NOINLINE void epilogue_row(Source product, int64_t n, const EpilogueRow& row, Stores stores,
@@ -53,8 +49,8 @@ HWY_NOINLINE void epilogue_row(Source product, int64_t n, const EpilogueRow& row
     } else if constexpr (kTo == DType::Int8) {
       x = multiply(x, scale.block(i));
       const Block offset = addend.block(i);
-      store(unweave(weave_low_bytes(int8_code(x.a, offset.a), int8_code(x.b, offset.b),
-                                    int8_code(x.c, offset.c), int8_code(x.d, offset.d))),
+      store(sort_packed(pack_signed(s9_sum(x.a, offset.a), s9_sum(x.b, offset.b),
+                                    s9_sum(x.c, offset.c), s9_sum(x.d, offset.d))),
             out + i, stores);
     } else {
       x = add(multiply(multiply(x, scale.block(i)), row_scale), addend.block(i));

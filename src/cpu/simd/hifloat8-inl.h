@@ -37,6 +37,12 @@ inline constexpr HiFloatTables kHiFloatTables = [] {
   return tables;
 }();
 
+/// There is one zero: the code that would be -0 is NaN.
+HWY_INLINE U8 with_hifloat8_signs(U8 codes, U8 signs) {
+  const U8 with_signs = hn::OrAnd(codes, signs, byte_splat(hifloat8::kSign));
+  return hn::IfThenZeroElse(hn::Eq(codes, hn::Zero(kU8)), with_signs);
+}
+
 template <Rounding kRounding>
 class HiFloatEncoder {
  public:
@@ -58,9 +64,7 @@ class HiFloatEncoder {
     const U8 carry = hn::IfThenElseZero(greater(sum, byte_splat(15)), byte_splat(1));
     const U8 code =
         code_of(hn::SaturatedAdd(exponent, carry), lookup(kHiFloatTables.mantissa, marked));
-
-    const U8 with_sign = hn::OrAnd(code, tops.signs(), byte_splat(hifloat8::kSign));
-    return hn::IfThenZeroElse(hn::Eq(code, hn::Zero(kU8)), with_sign);
+    return to_packed_order(with_hifloat8_signs(code, tops.signs()));
   }
 
  private:

@@ -136,12 +136,16 @@ using Encode = void(Source x, int64_t n, const Scaling& scaling, const Encoding&
                     Traffic traffic, std::byte* codes);
 /// The hot case of `Encode`, fused with measuring another row. There is one scale and nothing to
 /// add, the rounding is the format's default, and codes have 8 bits or fewer. A NaN, an
-/// infinite quotient, or a value that an integer format cannot hold, gets an arbitrary code.
+/// infinite quotient, or a value that a signed integer format cannot hold, gets an arbitrary code.
 ///
 /// Returns the range from 0 to the greatest magnitude of `measured`, a row like `x`.
 using EncodeAndMeasure = Range(Source x, int64_t n, const Scaling& scaling,
                                const Encoding& encoding, Traffic traffic, std::byte* codes,
                                const std::byte* measured);
+/// As `EncodeAndMeasure`, but with an array of scales, and no measuring. If they are divisors,
+/// Reciprocal must serve each, and `inverses` holds theirs.
+using EncodeRuns = void(Source x, int64_t n, const Scaling& scaling, const float* inverses,
+                        const Encoding& encoding, Traffic traffic, std::byte* codes);
 /// Encodes doubles in one rounding.
 using CastDoubles = void(const std::byte* x, int64_t n, const Encoding& encoding, std::byte* codes);
 using Decode = void(const std::byte* codes, int64_t n, const FormatRow& format,
@@ -195,9 +199,7 @@ struct Kernels {
   int64_t lanes;  ///< The floats in a vector.
   kernel::Encode* encode;
   kernel::EncodeAndMeasure* encode_and_measure;
-  /// As `encode_and_measure`, but with a scale for each run of elements, and no measuring.
-  /// Reciprocal must serve each divisor, and kMaxLanes more may be read.
-  kernel::Encode* encode_runs;
+  kernel::EncodeRuns* encode_runs;
   kernel::CastDoubles* cast_doubles;
   kernel::Decode* decode;
   kernel::Convert* convert;

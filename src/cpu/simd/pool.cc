@@ -85,7 +85,7 @@ HWY_INLINE F32 lane_sums(const std::byte* x, const Patch& patch, const std::byte
     const std::byte* from = x + row * patch.row_stride * kSize;
     int64_t i = 0;
     for (; i + kBlock <= patch.columns; i += kBlock) {
-      patch.rows == 1 ? prefetch_across_pages<kBlock * kSize>(from + i * kSize)
+      patch.rows == 1 ? prefetch_in_order<kBlock * kSize>(from + i * kSize)
                       : prefetch<kBlock * kSize>(from + i * kSize, kAhead);
       const Block block = load_block<kType>(from, i);
       sum = hn::Add(sum, hn::Add(hn::Add(block.a, block.b), hn::Add(block.c, block.d)));

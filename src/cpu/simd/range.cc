@@ -25,7 +25,7 @@ HWY_NOINLINE Range find_range(const std::byte* x, int64_t n) {
   auto greatest = least;
   int64_t i = 0;
   for (; i + 4 * kLanes <= n; i += 4 * kLanes) {
-    if (n >= kLongRow) prefetch_across_pages<4 * kLanes * size_of(kType)>(x + i * size_of(kType));
+    if (n >= kLongRow) prefetch_in_order<4 * kLanes * size_of(kType)>(x + i * size_of(kType));
     const auto a = load_keys<kType, kMagnitudes>(x, i);
     const auto b = load_keys<kType, kMagnitudes>(x, i + kLanes);
     const auto c = load_keys<kType, kMagnitudes>(x, i + 2 * kLanes);

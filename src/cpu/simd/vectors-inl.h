@@ -9,6 +9,7 @@
 #include <hwy/highway.h>
 
 #include "cpu/simd/entry_points-inl.h"
+#include "cpu/tuning.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lowcast::cpu::HWY_NAMESPACE {
@@ -19,6 +20,7 @@ inline constexpr hn::ScalableTag<float> kF32;
 inline constexpr hn::ScalableTag<double> kF64;
 inline constexpr hn::ScalableTag<int32_t> kI32;
 inline constexpr hn::ScalableTag<uint32_t> kU32;
+inline constexpr hn::ScalableTag<int16_t> kI16;
 inline constexpr hn::ScalableTag<uint16_t> kU16;
 inline constexpr hn::ScalableTag<uint8_t> kU8;
 inline constexpr hn::ScalableTag<int8_t> kI8;
@@ -28,6 +30,7 @@ inline constexpr hn::Half<hn::ScalableTag<float>> kHalfF32;
 using F32 = hn::Vec<hn::ScalableTag<float>>;
 using F64 = hn::Vec<hn::ScalableTag<double>>;
 using I32 = hn::Vec<hn::ScalableTag<int32_t>>;
+using I16 = hn::Vec<hn::ScalableTag<int16_t>>;
 using U16 = hn::Vec<hn::ScalableTag<uint16_t>>;
 using U8 = hn::Vec<hn::ScalableTag<uint8_t>>;
 
@@ -37,6 +40,9 @@ inline constexpr int64_t kBytes = kFloats * 4;
 
 /// Highway's float16 conversions are exact only where they are one instruction.
 inline constexpr bool kHasFloat16 = HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2);
+
+/// Whether an operation on some lanes costs no more than one on all.
+inline constexpr bool kHasMasks = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3;
 
 /// Where there is an FMA, three of them take far less time than a division. See Reciprocal.
 inline constexpr bool kDividesByInverse = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
@@ -82,7 +88,7 @@ inline constexpr int64_t kPage = 4096;
 
 /// For data that is read in order: fetches kSize bytes from somewhere in the 64 KiB after `from`.
 /// Such calls cover each 32 KiB by taking lines from its eight pages in turn. That keeps eight of
-/// the hardware's streams going, and a core then gets a quarter more from memory.
+/// the hardware's streams going, and an Intel core then gets a quarter more from memory.
 template <int64_t kSize>
 HWY_INLINE void prefetch_across_pages(const std::byte* from) {
   constexpr uintptr_t kWindow = 8 * kPage;
@@ -93,6 +99,12 @@ HWY_INLINE void prefetch_across_pages(const std::byte* from) {
   const uintptr_t first = address - address % kWindow + kWindow + page * kPage + line * 64;
 #pragma GCC unroll 8
   for (uintptr_t i = 0; i < kLines; ++i) prefetch<1>(nullptr, first + i * kPage);
+}
+
+/// For data that is read in order, kSize bytes at a time.
+template <int64_t kSize>
+HWY_INLINE void prefetch_in_order(const std::byte* from) {
+  fetches_across_pages() ? prefetch_across_pages<kSize>(from) : prefetch<kSize>(from, kPage);
 }
 
 /// A streamed store bypasses the cache and must be aligned. malloc aligns to 16 bytes only, so a
@@ -123,8 +135,9 @@ template <class V>
 HWY_INLINE void store(V v, std::byte* to, Stores stores) {
   if (stores == Stores::Cached) return store(v, to);
   auto* bytes = reinterpret_cast<uint8_t*>(to);
-  if (stores == Stores::Streamed) return hn::Stream(hn::BitCast(kU8, v), kU8, bytes);
-  stream_pieces(hn::BitCast(kU8, v), bytes);
+  const hn::Repartition<uint8_t, hn::DFromV<V>> d;
+  if (stores == Stores::Streamed) return hn::Stream(hn::BitCast(d, v), d, bytes);
+  stream_pieces(hn::BitCast(d, v), bytes);
 }
 
 template <class D>

@@ -1,5 +1,5 @@
-// Narrows a block to bytes. Weaving two vectors into one takes a shift and a blend, where keeping
-// their order takes a slow shuffle. So encoders work on woven lanes, and sort them once at the end.
+// Takes fields of a block's floats into byte lanes. Packing would saturate them, so two vectors are
+// woven into one, with a shift and a blend.
 #if defined(LOWCAST_WEAVE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOWCAST_WEAVE_INL_H
 #undef LOWCAST_WEAVE_INL_H
@@ -51,42 +51,10 @@ struct Tops {
   HWY_INLINE U8 sixteenths() const { return hn::And(weave_bytes<3>(ab, cd), byte_splat(15)); }
 };
 
-/// Which elements a block's vectors hold.
-enum class Order : uint8_t {
-  Plain,
-  /// a and b hold the even and the odd elements of the first half, c and d those of the second.
-  EvenOdd,
-};
-
-/// A shuffle within each 16 bytes, which makes runs of four elements, and then one of the runs.
-struct alignas(16) Unweaving {
-  std::array<uint8_t, 16> bytes;
-  std::array<int32_t, kFloats> runs;
-};
-
-template <Order kOrder>
-inline constexpr Unweaving kUnweaving = [] {
-  constexpr bool kPlain = kOrder == Order::Plain;
-  constexpr std::array<int, 4> kByteOfVector{0, 2, 1, 3};
-  Unweaving result{};
-  for (int i = 0; i < 16; ++i) {
-    result.bytes[i] = kPlain ? i % 4 * 4 + kByteOfVector[i / 4] : i % 8 * 2 + i / 8;
-  }
-  constexpr int kTogether = kPlain ? 1 : 2;
-  constexpr int kPerPart = kFloats / 4 * kTogether;
-  for (int run = 0; run < kFloats; ++run) {
-    const int within = run % kPerPart;
-    result.runs[run] = within / kTogether * 4 + run / kPerPart * kTogether + within % kTogether;
-  }
-  return result;
-}();
-
-template <Order kOrder = Order::Plain>
-HWY_INLINE U8 unweave(U8 woven) {
-  const U8 runs = hn::TableLookupBytes(woven, load_table(kUnweaving<kOrder>.bytes.data()));
-  if constexpr (kFloats == 4) return runs;
-  const auto order = hn::SetTableIndices(kI32, kUnweaving<kOrder>.runs.data());
-  return hn::BitCast(kU8, hn::TableLookupLanes(hn::BitCast(kI32, runs), order));
+HWY_INLINE U8 to_packed_order(U8 woven) {
+  alignas(16) static constexpr std::array<uint8_t, 16> kPlaces{0, 4, 8, 12, 2, 6, 10, 14,
+                                                               1, 5, 9, 13, 3, 7, 11, 15};
+  return hn::TableLookupBytes(woven, load_table(kPlaces.data()));
 }
 
 }  // namespace lowcast::cpu::HWY_NAMESPACE
