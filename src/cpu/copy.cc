@@ -97,7 +97,7 @@ void copy(const Runtime& runtime, const TensorView& from, const MutableTensorVie
   };
   // In a transposition each column of a tile is another cache line, often in the same set.
   const auto [tile_rows, tile_columns] = suits_kernel(rows.extent, columns.extent)
-                                             ? Tile{4096, kMostTransposedBytes / element}
+                                             ? Tile{1024, kMostTransposedBytes / element}
                                          : transposes ? Tile{256, 16}
                                                       : Tile{16, 4096};
   const bool stream = is_worth_streaming(from.size() * element);

@@ -2,6 +2,7 @@
 // the sums of 8-bit codes exact. A larger window is cut into pieces, which are added in float64.
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "cpu/backend.h"
 #include "cpu/pool_means.h"
@@ -34,11 +35,11 @@ struct PieceLimit {
   }
 };
 
-constexpr PieceLimit kPatchLimit{64, 64};
-/// With many channels each pixel is a stream of its own, and memory serves only so many well.
-constexpr PieceLimit kDeepPatchLimit{16, 16};
+constexpr PieceLimit kPatchLimit{kLargestPatch, kLargestPatch};
 constexpr PieceLimit kRunLimit{16, 1024};
 constexpr int64_t kTallestGroup = 128;
+/// For windows whose rows are added first, and then their columns.
+constexpr int64_t kLongestSide = 64;
 
 /// The elements read and written, as a measure of the work.
 int64_t work_of(const PoolTask& task) { return task.input_size() + 2 * task.output_size(); }
@@ -56,13 +57,11 @@ class Pooler {
   /// `count` outputs, whose patches are one element apart.
   void across(int64_t output, int64_t input, const Patch& patch, int64_t count) {
     float* means = means_.reserve(output, count);
-    // Not by `count`, which depends on how threads share the channels.
-    const PieceLimit& limit = patch.column_stride < kBatch / 4 ? kPatchLimit : kDeepPatchLimit;
     if (kPatchLimit.admits(patch)) {
       return kernels_.sum_patches(x_ + input, patch, count, divisor_of(patch),
                                   patch.columns * patch.column_stride, end_, means);
     }
-    add_pieces(limit, patch, count, means, [&](int64_t offset, const Patch& piece) {
+    add_pieces(kPatchLimit, patch, count, means, [&](int64_t offset, const Patch& piece) {
       const int64_t next_piece = piece.columns == patch.columns
                                      ? piece.rows * patch.row_stride
                                      : piece.columns * patch.column_stride;
@@ -81,6 +80,19 @@ class Pooler {
       add_pieces(kRunLimit, patch, 1, means + i, [&](int64_t offset, const Patch& piece) {
         kernels_.sum_runs(x_ + (input + i * stride + offset), piece, 1, 0, 1, end_, means + i);
       });
+    }
+  }
+
+  /// A whole row of outputs. The input's rows are at most a tile long.
+  void by_columns(int64_t output, int64_t input, int64_t height, std::span<const Window> windows) {
+    const int64_t width = task_.width.input;
+    alignas(64) std::array<float, kTile + kMaxLanes> columns;
+    kernels_.sum_patches(x_ + input, {height, width, 1, 0}, width, 1, height * width, end_,
+                         columns.data());
+    float* means = means_.reserve(output, std::ssize(windows));
+    for (const Window& window : windows) {
+      *means++ = std::accumulate(&columns[window.begin], &columns[window.end], 0.0F) /
+                 divisor_of({height, width, window.size(), 1});
     }
   }
 
@@ -105,7 +117,7 @@ class Pooler {
       for (int64_t i = 0; i < count; ++i) totals_[i] += means[i];
     });
     const double size = task_.divisor(patch.rows * patch.columns);
-    for (int64_t i = 0; i < count; ++i) means[i] = means_.from_total(totals_[i], size);
+    means_.from_totals(std::span(totals_).first(count), size, means);
   }
 
   const Kernels& kernels_;
@@ -148,6 +160,20 @@ void pool_planes(const Runtime& runtime, const PoolTask& task) {
     Pooler pooler(*runtime.kernels, task);
     images.for_each_tile(kBatch, [&](Span some) {
       pooler.along(some.begin, some.begin * plane, {1, 0, plane, 1}, some.size(), plane);
+    });
+  });
+}
+
+/// Windows a little wider than a vector: vectors run along whole rows.
+void pool_by_columns(const Runtime& runtime, const PoolTask& task) {
+  const int64_t per_row = task.width.output;
+  std::array<Window, kBatch> windows;
+  for (int64_t i = 0; i < per_row; ++i) windows[i] = task.width.window(i);
+  runtime.split(task.images * task.height.output, 1, work_of(task), [&](Span rows) {
+    Pooler pooler(*runtime.kernels, task);
+    for_each_output_row(task, rows, [&](int64_t row, int64_t input_row, int64_t height) {
+      pooler.by_columns(row * per_row, input_row * task.width.input, height,
+                        std::span(windows).first(per_row));
     });
   });
 }
@@ -222,6 +248,10 @@ void run(const Runtime& runtime, const PoolTask& task) {
   if (largest_window(task.width) <= runtime.kernels->lanes &&
       largest_window(task.height) <= kTallestGroup) {
     return pool_in_groups(runtime, task);
+  }
+  if (std::max(largest_window(task.width), largest_window(task.height)) <= kLongestSide &&
+      task.width.input <= kTile && task.width.output <= kBatch) {
+    return pool_by_columns(runtime, task);
   }
   if (task.width.input != task.width.output) return pool_along_rows(runtime, task);
 

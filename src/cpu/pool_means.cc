@@ -4,12 +4,17 @@
 
 namespace lowcast::cpu {
 
-float Means::from_total(double sum, double count) const {
-  const double mean = sum / count;
-  if (!task_.quantized()) return static_cast<float>(mean);
-  // Narrowing could turn a near tie into a tie, so only true ties are left to be rounded later.
-  const double nearest = std::nearbyint(mean);
-  return static_cast<float>(std::abs(mean - nearest) == 0.5 ? mean : nearest);
+void Means::from_totals(std::span<const double> sums, double count, float* means) const {
+  if (!task_.quantized()) {
+    for (const double sum : sums) *means++ = static_cast<float>(sum / count);
+    return;
+  }
+  for (const double sum : sums) {
+    // Narrowing could turn a near tie into a tie, so only true ties are left to be rounded later.
+    const double mean = sum / count;
+    const double nearest = std::nearbyint(mean);
+    *means++ = static_cast<float>(std::abs(mean - nearest) == 0.5 ? mean : nearest);
+  }
 }
 
 void Means::flush() {

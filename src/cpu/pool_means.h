@@ -28,8 +28,8 @@ class Means {
     return &means_[pending_.size() - count];
   }
 
-  /// The mean of a window too large for a float32 sum.
-  float from_total(double sum, double count) const;
+  /// The means of windows too large for a float32 sum, each of `count` elements.
+  void from_totals(std::span<const double> sums, double count, float* means) const;
 
  private:
   void flush();

@@ -5,6 +5,7 @@
 
 #include "lowcast/mx_quant.h"
 #include "ops/blocks.h"
+#include "ops/layout.h"
 
 namespace lowcast {
 namespace {
@@ -35,9 +36,12 @@ void run(const Check& check, const Context& context, const TensorView& x, Blocke
 
   shape.block_rows = std::min(shape.block_rows, shape.rows);
   shape.block_columns = std::min(shape.block_columns, shape.columns);
-  const DenseInput input(call, x);
-  const DenseOutput codes(call, out.codes);
-  const DenseOutput scale(call, out.scale);
+  const bool by_columns = encodes_by_columns(x, *encoding.format);
+  const Layout layout = by_columns ? kColumnMajor : Layout::RowMajor;
+  if (by_columns) shape = {1, shape.columns, shape.rows, shape.block_columns, shape.block_rows};
+  const DenseInput input(call, x, layout);
+  const DenseOutput codes(call, out.codes, layout);
+  const DenseOutput scale(call, out.scale, layout);
   call.run(BlockScaledTask<Rule>{input.source(), shape, rule, encoding, codes.sink().data,
                                  scale.sink()});
   codes.commit();

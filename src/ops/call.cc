@@ -26,7 +26,7 @@ bool is_ready(const TensorView& view, Layout layout) {
 MutableTensorView staged(const Call& call, const TensorView& like, Layout layout, Memory memory,
                          cpu::Scratch<std::byte>& storage) {
   if (like.size() > 0) storage = {call.scratch(memory), bytes_of(like)};
-  return {storage.data(), like.dtype, like.shape, layout, memory};
+  return {storage.data(), like.dtype, like.shape, strides_in(like.shape, layout), memory};
 }
 
 }  // namespace
@@ -108,6 +108,17 @@ void DenseOutput::commit() const {
 Layout walking_layout(const TensorView& values, const TensorView& codes, const FormatRow& format) {
   const Layout layout = values.spec().layout;
   return !format.packed() && layout == codes.spec().layout ? layout : Layout::RowMajor;
+}
+
+bool encodes_by_columns(const TensorView& x, const FormatRow& format) {
+  constexpr int64_t kShortestSide = 16;
+  return x.memory == Memory::Host && x.rank() == 2 && !format.packed() &&
+         std::min(x.shape[0], x.shape[1]) >= kShortestSide &&
+         is_dense(x.shape, x.strides, kColumnMajor);
+}
+
+Layout encoding_layout(const TensorView& x, const TensorView& codes, const FormatRow& format) {
+  return encodes_by_columns(x, format) ? kColumnMajor : walking_layout(x, codes, format);
 }
 
 void fill_zero(const Call& call, const MutableTensorView& view) {

@@ -98,6 +98,12 @@ class DenseOutput {
 /// Packed codes pair up along the last axis, so they are always walked row by row.
 Layout walking_layout(const TensorView& values, const TensorView& codes, const FormatRow& format);
 
+/// Whether `x` is a transposed matrix that is best encoded as it lies. Its codes are then
+/// transposed, which are smaller.
+bool encodes_by_columns(const TensorView& x, const FormatRow& format);
+/// `walking_layout`, or kColumnMajor for such a matrix.
+Layout encoding_layout(const TensorView& x, const TensorView& codes, const FormatRow& format);
+
 /// Sets every element to +0.
 void fill_zero(const Call& call, const MutableTensorView& view);
 

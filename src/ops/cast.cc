@@ -29,7 +29,7 @@ void cast(const Context& context, const TensorView& x, const CastOptions& option
   if (x.size() == 0) return;
 
   const Encoding encoding = encoding_of(options);
-  const Layout layout = walking_layout(x, codes, *encoding.format);
+  const Layout layout = encoding_layout(x, codes, *encoding.format);
   const DenseInput input(call, x, layout);
   const DenseOutput output(call, codes, layout);
   call.run(EncodeTask{input.source(), {BlockGrid::whole(x.size())}, encoding, output.sink().data});

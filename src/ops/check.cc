@@ -16,6 +16,16 @@ struct AddressRange {
   bool meets(const AddressRange& other) const { return begin < other.end && other.begin < end; }
 };
 
+/// Within this bound, no offset in bytes overflows.
+bool has_reachable_elements(const TensorView& view) {
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.shape[axis] <= 1) continue;
+    const int64_t longest = kMaxElements / (view.shape[axis] - 1);
+    if (view.strides[axis] > longest || view.strides[axis] < -longest) return false;
+  }
+  return true;
+}
+
 AddressRange addresses_of(const std::optional<TensorView>& view) {
   if (!view || view->size() == 0) return {};
   const auto first = reinterpret_cast<uintptr_t>(view->data);
@@ -157,6 +167,9 @@ void Check::memory(Arguments data, Arguments parameters, Arguments outputs) cons
       if (!view) continue;
       if (view->strides.rank() != view->rank()) {
         fail(name, " has the shape ", view->shape, " but the strides ", view->strides);
+      }
+      if (view->size() > 0 && !has_reachable_elements(*view)) {
+        fail(name, " has the strides ", view->strides, ", which reach over 2^48 elements");
       }
       if (view->data == nullptr && view->size() > 0) fail(name, " has a null data pointer");
     }

@@ -1,6 +1,7 @@
 #include "lowcast/dynamic_quant.h"
 
 #include "ops/cumulative.h"
+#include "ops/layout.h"
 
 namespace lowcast {
 namespace {
@@ -34,6 +35,11 @@ void reduce_axis(const Dims& x, int reduced, QuantizedSpec& spec) {
   }
   if (x.rank() == 2) spec.granularity = Granularity::per_channel(1 - reduced);
   if (x.rank() > 2) spec.granularity = Granularity::per_block(block);
+}
+
+QuantMode transposed(QuantMode mode) {
+  if (mode == QuantMode::PerTensor) return mode;
+  return mode == QuantMode::PerToken ? QuantMode::PerChannel : QuantMode::PerToken;
 }
 
 ScaleRule scale_rule(const FormatRow& format, const DynamicQuantOptions& options) {
@@ -91,17 +97,23 @@ void dynamic_quant(const Context& context, const TensorView& x, const DynamicQua
   }
 
   const FormatRow& format = row_of(options.format);
-  const int64_t rows = options.mode == QuantMode::PerChannel ? x.shape[x.rank() - 2] : all_rows;
-  const DenseInput input(call, x);
+  const bool by_columns = !options.group_index && encodes_by_columns(x, format) &&
+                          !(options.smooth_scales && options.mode == QuantMode::PerTensor);
+  const Layout layout = by_columns ? kColumnMajor : Layout::RowMajor;
+  const QuantMode mode = by_columns ? transposed(options.mode) : options.mode;
+  const Dims shape = in_memory_order(x.shape, layout);
+  const int64_t rows =
+      mode == QuantMode::PerChannel ? shape[x.rank() - 2] : x.size() / shape.back();
+  const DenseInput input(call, x, layout);
   const DenseInput smooth(call, options.smooth_scales);
-  const DenseOutput codes(call, out.codes);
+  const DenseOutput codes(call, out.codes, layout);
   const DenseOutput scale(call, out.scale);
   const DenseOutput offset(call, out.zero_point);
   call.run(DynamicQuantTask{.x = input.source(),
-                            .matrices = all_rows / rows,
+                            .matrices = x.size() / (rows * shape.back()),
                             .rows = rows,
-                            .columns = x.shape.back(),
-                            .mode = options.mode,
+                            .columns = shape.back(),
+                            .mode = mode,
                             .smooth = smooth.source(),
                             .expert_ends = experts.values(),
                             .rule = scale_rule(format, options),

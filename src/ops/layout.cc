@@ -39,7 +39,10 @@ Dims dense_strides(const Dims& shape, Layout layout) {
   constexpr Check kCheck("dense_strides");
   kCheck.shape("the tensor", shape);
   if (layout == Layout::ChannelsLast) kCheck.rank("a channels-last tensor", shape, 3, 5);
+  return strides_in(shape, layout);
+}
 
+Dims strides_in(const Dims& shape, Layout layout) {
   Dims strides = shape;
   int64_t stride = 1;
   for (int place = shape.rank() - 1; place >= 0; --place) {

@@ -77,10 +77,10 @@ void run(const Check& check, const Context& context, const Operands& operands,
   if (operands.x.size() == 0) return fill_zero(call, operands.amax);
 
   const Encoding encoding = encoding_of(check, options);
-  // Groups need axis 0 outermost, and in a channels-last [C,H,W] it is innermost.
-  const Layout layout = operands.group_list && operands.x.rank() == 3
+  // Groups need axis 0 outermost, and in a channels-last [C,H,W] or matrix it is innermost.
+  const Layout layout = operands.group_list && operands.x.rank() <= 3
                             ? Layout::RowMajor
-                            : walking_layout(operands.x, operands.codes, *encoding.format);
+                            : encoding_layout(operands.x, operands.codes, *encoding.format);
   const DenseInput input(call, operands.x, layout);
   const DenseInput scale(call, operands.scale);
   const DenseOutput codes(call, operands.codes, layout);

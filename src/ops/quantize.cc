@@ -82,7 +82,7 @@ void quantize(const Context& context, const TensorView& x, const Quantization& q
   if (x.size() == 0) return;
 
   const FormatRow& format = row_of(quantization.format);
-  const Layout layout = walking_layout(x, codes, format);
+  const Layout layout = encoding_layout(x, codes, format);
   const DenseScales dense(kQuantize, call, x.shape, quantization, layout);
   BlockScales scales = dense.scales();
   const auto zero_points = make_int32(call, scales.zero_point, dense.count());

@@ -78,7 +78,7 @@ void scale_cast(const Context& context, const TensorView& x, const ScaleShift& s
                   {{"out", codes}});
   if (x.size() == 0) return;
 
-  const Layout layout = walking_layout(x, codes, row_of(options.format));
+  const Layout layout = encoding_layout(x, codes, row_of(options.format));
   const DenseShift dense(call, x.shape, shift, axis, layout, /*negate_offset=*/false);
   const DenseInput input(call, x, layout);
   const DenseOutput output(call, codes, layout);

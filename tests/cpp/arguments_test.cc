@@ -65,13 +65,59 @@ TEST(Arguments, LargeStridedTensorsOnAnyThreads) {
 
 TEST(Arguments, TransposedTensorsOfEveryElementSize) {
   const Placements transposed{every_striding().back()};
-  for (const DType dtype : kInputTypes) {
-    for (const Dims& shape : {Dims{64, 64}, Dims{67, 131}, Dims{4100, 70}, Dims{70, 2, 193}}) {
-      EXPECT_TRUE(agrees(cast_of(bell(dtype, shape, 30), {}), transposed));
+  for (const Dims& shape : {Dims{64, 64}, Dims{67, 530}, Dims{1290, 70}, Dims{70, 2, 194}}) {
+    // Packed codes cannot be transposed, so their input is.
+    for (const DType dtype : kInputTypes) {
+      EXPECT_TRUE(agrees(cast_of(bell(dtype, shape, 3), {Format::Int4}), transposed));
     }
+    EXPECT_TRUE(agrees(decode_of(random_codes(Format::Int8, shape), Format::Int8), transposed));
   }
-  const Array streamed = bell(Float32, {10'007}, 30).resized({kStreamedBytes / 4096, 1024});
-  EXPECT_TRUE(agrees(cast_of(streamed, {}), transposed));
+  const Array streamed = bell(Float32, {10'007}, 3).resized({kStreamedBytes / 4096, 1024});
+  EXPECT_TRUE(agrees(cast_of(streamed, {Format::Int4}), transposed));
+}
+
+/// Such a matrix is encoded as it lies, with its rows and columns in each other's roles.
+TEST(Arguments, ATransposedMatrixWithCodesInEitherOrder) {
+  constexpr int64_t kRows = 70;
+  constexpr int64_t kColumns = 300;
+  const Dims shape{kRows, kColumns};
+  const Array x = bell(BFloat16, shape);
+  const Array by_row = uniform(Float32, {kRows}, 0.5, 2);
+  const Array by_column = uniform(Float32, {kColumns}, 0.5, 2);
+  const Array ends = int32s({9, kRows});
+  std::vector<Operation> operations{
+      cast_of(x, {}),
+      quant_max_of(x, floats({40})),
+      grouped_quant_max_of(x, floats({40, 7}), ends),
+      scale_cast_of(x, {by_column, by_column}),
+      scale_cast_of(x, {by_row}, {.axis = 0}),
+      dynamic_quant_of(x, {}, uniform(Float32, {2, kColumns}, 0.5, 2), ends),
+      block_quant_of(x),
+      block_quant_of(x, {.block_rows = 32, .block_columns = 64}),
+      mx_quant_of(x, {.format = Format::Float8E4M3FN}),
+      mx_quant_of(x, {.format = Format::Float8E4M3FN, .axis = 0})};
+  for (const Granularity& granularity :
+       {Granularity::per_tensor(), Granularity::per_channel(0), Granularity::per_channel(1),
+        Granularity::per_block({8, 32})}) {
+    operations.push_back(quantize_of(x, scales_for(Format::Int8, shape, granularity)));
+  }
+  for (const QuantMode mode : {QuantMode::PerToken, QuantMode::PerChannel, QuantMode::PerTensor}) {
+    operations.push_back(dynamic_quant_of(x, {.mode = mode}));
+    operations.push_back(dynamic_quant_of(x, {.mode = mode, .symmetric = false},
+                                          mode == QuantMode::PerChannel ? by_row : by_column));
+  }
+
+  Array columns = bell(BFloat16, {kColumns, kRows});
+  for (int64_t i = 0; i < kRows * kColumns; ++i) {
+    columns.set(i % kColumns * kRows + i / kColumns, x[i]);
+  }
+  const auto turn = [&](InputViews& in, OutputViews& /*out*/) {
+    in[0] = {columns.bytes().data(), BFloat16, shape, Dims{1, kRows}};
+  };
+  for (const Operation& operation : operations) {
+    EXPECT_TRUE(agrees(operation, {every_striding().back()}));
+    EXPECT_TRUE(same_bytes(run(edited(operation, turn)), run(operation))) << describe(operation);
+  }
 }
 
 TEST(Arguments, ZeroStridesRepeatAnInput) {
@@ -124,6 +170,17 @@ TEST(Arguments, RefusesNullDataAndMissingStrides) {
       EXPECT_TRUE(refuses(edited(operation, null), "null data pointer"));
       const auto bare = [i](InputViews& in, OutputViews& /*out*/) { in[i].strides = {}; };
       EXPECT_TRUE(refuses(edited(operation, bare), "but the strides []"));
+    }
+  }
+}
+
+TEST(Arguments, RefusesStridesThatNoMemoryCouldHold) {
+  for (const Operation& operation : small_operations()) {
+    for (const int64_t stride : {INT64_MIN, INT64_MAX / 2}) {
+      const auto far = [=](InputViews& in, OutputViews& /*out*/) {
+        for (int axis = 0; axis < in[0].rank(); ++axis) in[0].strides[axis] = stride;
+      };
+      EXPECT_TRUE(refuses(edited(operation, far), "reach over 2^48 elements"));
     }
   }
 }

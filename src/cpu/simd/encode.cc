@@ -148,6 +148,30 @@ HWY_NOINLINE void encode_tiny_values(DType dtype, const Row& row) {
   });
 }
 
+/// Scaling a row and its divisor by this changes no quotient, unless a value overflows.
+constexpr float kLift = 0x1p96F;
+
+bool has_tiny_divisor(const Scaling& scaling) {
+  const float scale = scaling.scale.value;
+  return scaling.divide && scaling.scale.each == nullptr && scale > 0 && scale < 0x1p-64F;
+}
+
+/// Lifts the divisor into the range that Reciprocal serves. The lean loop refuses an overflow.
+HWY_NOINLINE void encode_lifted_values(DType dtype, const Row& row) {
+  alignas(64) TinyTile lifted;
+  for_each_stretch(row.n, kTinyTile, [&](int64_t first, int64_t count) {
+    const Scaling own = row.scaling + first;
+    Scaling scaling = own;
+    scaling.scale.value *= kLift;
+    Row part = row.part(dtype, first, count, scaling);
+    convert({part.x, dtype}, count, {true, {kLift}}, /*stream=*/false, Sink::of(lifted.data()));
+    part.x = Source::of(lifted.data()).data;
+    if (!try_lean_loop(DType::Float32, part)) {
+      encode_long_row(dtype, row.part(dtype, first, count, own));
+    }
+  });
+}
+
 /// A double that float32 holds exactly, and that any format of ours rounds as it would round `x`:
 /// the bits that float32 lacks are folded into the last one that it has.
 HWY_INLINE F64 round_to_odd(F64 x) {
@@ -174,6 +198,7 @@ void encode(Source x, int64_t n, const Scaling& scaling, const Encoding& encodin
     const Scaling own = scaling + first;
     const Row part = row.part(x.dtype, first, count, own);
     if (forget_denormals()) return encode_tiny_values(x.dtype, part);
+    if (has_tiny_divisor(own)) return encode_lifted_values(x.dtype, part);
     is_lean = is_lean && try_lean_loop(x.dtype, part);
     if (!is_lean) encode_long_row(x.dtype, part);
   });

@@ -46,21 +46,26 @@ HWY_NOINLINE Range lean_row(const Row row, const std::byte* other) {
   Prefetcher<kType> prefetcher(row);
   MagnitudeMeter<kType> meter;
 
-  for (const int64_t i : Blocks(row.n)) {
-    prefetcher.next_block();
-    if constexpr (kSharing == Sharing::Row) {
-      meter.add_block(other, i);
-    } else if constexpr (kSharing == Sharing::Run) {
+  const auto scaled = [&](int64_t i) HWY_ATTR {
+    if constexpr (kSharing == Sharing::Run) {
       scale = run_values(scales.each, scales.run_bits, i);
       if (divides) inverse = run_values(other, scales.run_bits, i);
-    } else {
+    } else if constexpr (kSharing == Sharing::None) {
       scale = load_block<DType::Float32>(scales.each, i);
       if (divides) inverse = load_block<DType::Float32>(other, i);
     }
     Block x = load_in_order<kType, kOrder>(row.x, i);
     x = divides ? divide_by_inverse(x, scale, inverse) : multiply(x, scale);
-    if (shifts) x = add(x, offset);
-    writer.write(sort_packed<kOrder>(encoder(x)), i);
+    return shifts ? add(x, offset) : x;
+  };
+  // Scaling one block while the last is encoded gives the processor two chains to work on.
+  Block next = scaled(0);
+  for (const int64_t i : Blocks(row.n)) {
+    prefetcher.next_block();
+    if constexpr (kSharing == Sharing::Row) meter.add_block(other, i);
+    const U8 codes = encoder(next);
+    next = scaled(std::min(i + kBlock, row.n - kBlock));
+    writer.write(sort_packed<kOrder>(codes), i);
   }
   return kSharing == Sharing::Row ? meter.range() : Range{};
 }

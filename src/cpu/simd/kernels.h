@@ -93,6 +93,9 @@ struct Traffic {
 /// The most floats in a vector. Pooling kernels may write this many past their last result.
 inline constexpr int64_t kMaxLanes = 16;
 
+/// The most elements that `sum_patches` adds up.
+inline constexpr int64_t kLargestPatch = 128;
+
 /// The places of a window's elements. Strides count elements.
 struct Patch {
   int64_t rows;
@@ -128,7 +131,7 @@ struct Transposition {
   int64_t columns;
 };
 
-inline constexpr int64_t kMostTransposedBytes = 128;
+inline constexpr int64_t kMostTransposedBytes = 512;
 
 namespace kernel {
 

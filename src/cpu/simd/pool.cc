@@ -15,6 +15,8 @@ namespace {
 /// How many bytes ahead to fetch data that is read in order.
 constexpr int64_t kAhead = 4096;
 
+constexpr int64_t kShortRun = 64;
+
 template <class Body>
 HWY_INLINE void with_pool_dtype(DType dtype, Body body) {
   using enum DType;
@@ -34,39 +36,64 @@ HWY_INLINE F32 load_before(const std::byte* from, const std::byte* end) {
   return load_floats<kType>(kF32, from);
 }
 
+/// Some of a patch's pixels, which are added in one pass along the channels.
+struct Sweep {
+  std::span<const std::byte* const> pixels;
+  int64_t ahead;   ///< How many bytes on the next sweep lies.
+  bool continues;  ///< Whether earlier sweeps left sums in the output.
+  float divisor;
+};
+
 template <DType kType>
-HWY_NOINLINE void sum_patches_of(const std::byte* x, const Patch patch, int64_t n, float divisor,
-                                 int64_t ahead, const std::byte* end, float* out) {
+HWY_INLINE void add_sweep(const Sweep sweep, int64_t n, const std::byte* end, float* out) {
   constexpr int64_t kSize = size_of(kType);
-  const int64_t row_bytes = patch.row_stride * kSize;
-  const int64_t column_bytes = patch.column_stride * kSize;
-  const int64_t next_patch = std::max<int64_t>(ahead * kSize, 2048);
   // Dividing by a power of two, as for 2x2 windows, is multiplying by its inverse.
-  const bool multiplies = (bits_of(divisor) & kFractionMask) == 0;
-  const Block factor = splat_block(multiplies ? 1 / divisor : divisor);
+  const bool multiplies = (bits_of(sweep.divisor) & kFractionMask) == 0;
+  const Block factor = splat_block(multiplies ? 1 / sweep.divisor : sweep.divisor);
 
   int64_t i = 0;
   for (; i + kBlock <= n; i += kBlock) {
-    Block sum = splat_block(0);
-    for (int64_t row = 0; row < patch.rows; ++row) {
-      const std::byte* from = x + i * kSize + row * row_bytes;
-      for (int64_t column = 0; column < patch.columns; ++column) {
-        prefetch<kBlock * kSize>(from + column * column_bytes, next_patch);
-        sum = add(sum, load_block<kType>(from + column * column_bytes, 0));
-      }
+    Block sum =
+        sweep.continues ? load_block<DType::Float32>(Source::of(out).data, i) : splat_block(0);
+    for (const std::byte* pixel : sweep.pixels) {
+      prefetch<kBlock * kSize>(pixel + i * kSize, sweep.ahead);
+      sum = add(sum, load_block<kType>(pixel, i));
     }
     store_floats(multiplies ? multiply(sum, factor) : divide(sum, factor), out + i);
   }
   for (; i < n; i += kFloats) {
-    F32 sum = hn::Zero(kF32);
-    for (int64_t row = 0; row < patch.rows; ++row) {
-      const std::byte* from = x + i * kSize + row * row_bytes;
-      for (int64_t column = 0; column < patch.columns; ++column) {
-        prefetch<1>(from + column * column_bytes, next_patch);
-        sum = hn::Add(sum, load_before<kType>(from + column * column_bytes, end));
-      }
+    F32 sum = sweep.continues ? load(kF32, out + i) : hn::Zero(kF32);
+    for (const std::byte* pixel : sweep.pixels) {
+      prefetch<1>(pixel + i * kSize, sweep.ahead);
+      sum = hn::Add(sum, load_before<kType>(pixel + i * kSize, end));
     }
     store(multiplies ? hn::Mul(sum, factor.a) : hn::Div(sum, factor.a), out + i);
+  }
+}
+
+/// With many channels each pixel is a stream of its own, often in the same cache set, and memory
+/// serves only a few such well. The order of the additions is the same with any sweeps.
+template <DType kType>
+HWY_NOINLINE void sum_patches_of(const std::byte* x, const Patch patch, int64_t n, float divisor,
+                                 int64_t ahead, const std::byte* end, float* out) {
+  constexpr int64_t kSize = size_of(kType);
+  std::array<const std::byte*, kLargestPatch> pixels;
+  int64_t count = 0;
+  for (int64_t row = 0; row < patch.rows; ++row) {
+    for (int64_t column = 0; column < patch.columns; ++column) {
+      pixels[count++] = x + (row * patch.row_stride + column * patch.column_stride) * kSize;
+    }
+  }
+  const int64_t per_sweep = n * kSize < 1024 ? count : 4;
+  for (int64_t first = 0; first < count; first += per_sweep) {
+    const bool is_last = first + per_sweep >= count;
+    const int64_t next = is_last ? std::max<int64_t>(x + ahead * kSize - pixels[first], 2048)
+                                 : pixels[first + per_sweep] - pixels[first];
+    add_sweep<kType>({{&pixels[first], static_cast<size_t>(std::min(per_sweep, count - first))},
+                      next,
+                      first > 0,
+                      is_last ? divisor : 1},
+                     n, end, out);
   }
 }
 
@@ -80,11 +107,12 @@ template <DType kType>
 HWY_INLINE F32 lane_sums(const std::byte* x, const Patch& patch, const std::byte* end) {
   constexpr int64_t kSize = size_of(kType);
   const auto in_tail = hn::FirstN(kF32, patch.columns % kFloats);
+  const bool has_blocks = patch.columns >= kShortRun;
   F32 sum = hn::Zero(kF32);
   for (int64_t row = 0; row < patch.rows; ++row) {
     const std::byte* from = x + row * patch.row_stride * kSize;
     int64_t i = 0;
-    for (; i + kBlock <= patch.columns; i += kBlock) {
+    for (; has_blocks && i + kBlock <= patch.columns; i += kBlock) {
       patch.rows == 1 ? prefetch_in_order<kBlock * kSize>(from + i * kSize)
                       : prefetch<kBlock * kSize>(from + i * kSize, kAhead);
       const Block block = load_block<kType>(from, i);
@@ -101,19 +129,26 @@ HWY_INLINE F32 lane_sums(const std::byte* x, const Patch& patch, const std::byte
   return sum;
 }
 
-/// `lane_sums` of a vector's worth of runs shorter than a block, with no loop for each.
+/// `lane_sums` of a vector's worth of runs shorter than kShortRun, with no loop for each.
 template <DType kType>
 HWY_INLINE void short_lane_sums(const std::byte* x, int64_t length, int64_t stride, F32* sums) {
+  constexpr int64_t kSize = size_of(kType);
+  for (int64_t at = 0; at < kFloats * stride * kSize; at += 64) prefetch<1>(x, at + kAhead);
+  F32 own[kFloats];
 #pragma GCC unroll 16
-  for (int64_t run = 0; run < kFloats; ++run) sums[run] = hn::Zero(kF32);
-  for (int64_t i = 0; i < length; i += kFloats) {
-    const auto inside = hn::FirstN(kF32, std::min(kFloats, length - i));
+  for (int64_t run = 0; run < kFloats; ++run) own[run] = hn::Zero(kF32);
+  int64_t i = 0;
+  for (; i + kFloats < length; i += kFloats) {
 #pragma GCC unroll 16
     for (int64_t run = 0; run < kFloats; ++run) {
-      const std::byte* from = x + (run * stride + i) * size_of(kType);
-      prefetch<1>(from, kAhead);
-      sums[run] = hn::Add(sums[run], hn::IfThenElseZero(inside, load_floats<kType>(kF32, from)));
+      own[run] = hn::Add(own[run], load_floats<kType>(kF32, x + (run * stride + i) * kSize));
     }
+  }
+  const auto inside = hn::FirstN(kF32, length - i);
+#pragma GCC unroll 16
+  for (int64_t run = 0; run < kFloats; ++run) {
+    const F32 last = load_floats<kType>(kF32, x + (run * stride + i) * kSize);
+    sums[run] = hn::Add(own[run], hn::IfThenElseZero(inside, last));
   }
 }
 
@@ -126,7 +161,7 @@ HWY_NOINLINE void sum_runs_of(const std::byte* x, const Patch patch, int64_t n, 
     const int64_t count = n - first >= kFloats ? kFloats : 1;
     F32 sums[kFloats];
     const std::byte* from = x + first * stride * size_of(kType);
-    const bool are_short = patch.rows == 1 && patch.columns < kBlock;
+    const bool are_short = patch.rows == 1 && patch.columns < kShortRun;
     if (count > 1 && are_short && (count * stride + kBlock) * size_of(kType) <= end - from) {
       short_lane_sums<kType>(from, patch.columns, stride, sums);
     } else {

@@ -51,13 +51,19 @@ template <DType kType, bool kMagnitudes>
 HWY_NOINLINE void widen_each(const std::byte* x, int64_t n, Source ahead, int32_t* min_keys,
                              int32_t* max_keys) {
   const int64_t ahead_step = size_of(ahead.dtype);
-  for (const int64_t i : Steps<kFloats>(n)) {
-    prefetch<1>(ahead.data, i * ahead_step);
+  const auto widen = [&](int64_t i) HWY_ATTR {
     const I32 keys =
         keys_of<kMagnitudes>(as_bits(load_floats<kType>(kF32, x + i * size_of(kType))));
     if constexpr (!kMagnitudes) store(hn::Min(load(kI32, min_keys + i), keys), min_keys + i);
     store(hn::Max(load(kI32, max_keys + i), keys), max_keys + i);
+  };
+  int64_t i = 0;
+  for (; i + kBlock <= n; i += kBlock) {
+    prefetch<kBlock * size_of(kType)>(ahead.data, i * ahead_step);
+#pragma GCC unroll 4
+    for (int64_t at = 0; at < kBlock; at += kFloats) widen(i + at);
   }
+  for (; i < n; i += kFloats) widen(std::min(i, n - kFloats));
 }
 
 }  // namespace

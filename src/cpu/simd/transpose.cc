@@ -1,4 +1,4 @@
-// Transposition, in squares of as many vectors as a vector has lanes.
+// Transposition, in squares whose side is 16 bytes, since shuffles within those are the cheapest.
 #include "cpu/simd/highway_config.h"
 
 #define HWY_TARGET_INCLUDE "cpu/simd/transpose.cc"
@@ -12,52 +12,80 @@ HWY_BEFORE_NAMESPACE();
 namespace lowcast::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Hands `emit` every (lanes / kCount)-th row of a square, given its vectors. Parting the even
-/// lanes from the odd ones, again and again, sorts the lanes by row.
-template <int64_t kCount, class D, class Emit>
-HWY_INLINE void emit_rows(D d, const hn::Vec<D> (&vectors)[kCount], int64_t row, Emit emit) {
-  if constexpr (kCount == 1) {
-    emit(row, vectors[0]);
-  } else {
-    hn::Vec<D> even[kCount / 2];
-    hn::Vec<D> odd[kCount / 2];
-#pragma GCC unroll 32
+/// Transposes each 16 bytes of the vectors as a square. Interleaving the first half of them with
+/// the second, again and again, sorts the lanes by row.
+template <int64_t kCount, class D>
+HWY_INLINE void transpose_pieces(D d, hn::Vec<D> (&vectors)[kCount]) {
+#pragma GCC unroll 4
+  for (int64_t sorted = 1; sorted < kCount; sorted *= 2) {
+    hn::Vec<D> mixed[kCount];
+#pragma GCC unroll 8
     for (int64_t i = 0; i < kCount / 2; ++i) {
-      even[i] = hn::ConcatEven(d, vectors[2 * i + 1], vectors[2 * i]);
-      odd[i] = hn::ConcatOdd(d, vectors[2 * i + 1], vectors[2 * i]);
+      mixed[2 * i] = hn::InterleaveLower(d, vectors[i], vectors[i + kCount / 2]);
+      mixed[2 * i + 1] = hn::InterleaveUpper(d, vectors[i], vectors[i + kCount / 2]);
     }
-    emit_rows(d, even, row, emit);
-    emit_rows(d, odd, row + hn::MaxLanes(d) / kCount, emit);
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kCount; ++i) vectors[i] = mixed[i];
   }
 }
 
+/// Stores each 16 bytes `step` after the last.
+template <class V>
+HWY_INLINE void scatter_pieces(V bytes, std::byte* to, int64_t step) {
+  const hn::DFromV<V> d;
+  if constexpr (hn::MaxLanes(d) == kPiece) {
+    store(bytes, to);
+  } else {
+    const hn::Half<hn::DFromV<V>> half;
+    scatter_pieces(hn::LowerHalf(half, bytes), to, step);
+    scatter_pieces(hn::UpperHalf(half, bytes), to + hn::MaxLanes(half) / kPiece * step, step);
+  }
+}
+
+/// Memory gives and takes a few lines in a row much faster than single ones. So a band of rows is
+/// put together in the cache, from a few columns at a time.
 template <class T>
 HWY_NOINLINE void transpose_of(const Transposition tile, bool stream) {
   const hn::ScalableTag<T> d;
   constexpr int64_t kLanes = hn::MaxLanes(d);
-  constexpr int64_t kAhead = 128;
-  // Rows are put together here, since memory takes a few lines in a row faster than single ones.
-  alignas(64) std::byte rows[kLanes][kMostTransposedBytes];
+  constexpr int64_t kSide = kPiece / sizeof(T);
+  constexpr int64_t kHeight = sizeof(T) == 1 ? 256 : 128;
+  // The extra line spreads a column over the cache's sets.
+  constexpr int64_t kPitch = kMostTransposedBytes + 64;
+  constexpr int64_t kColumnsAhead = std::max<int64_t>(kSide, 8);
+  alignas(64) std::byte band[kHeight][kPitch];
   const int64_t row_bytes = tile.columns * sizeof(T);
   const Stores stores = stores_for(stream, tile.to, row_bytes | tile.row_step);
 
-  for (const int64_t first_row : Steps<kLanes>(tile.rows)) {
-    for (const int64_t column : Steps<kLanes>(tile.columns)) {
-      const std::byte* from = tile.from + column * tile.column_step + first_row * sizeof(T);
-      hn::Vec<decltype(d)> square[kLanes];
-#pragma GCC unroll 64
-      for (int64_t i = 0; i < kLanes; ++i) {
-        prefetch<1>(from + i * tile.column_step, kAhead);
-        square[i] = load(d, from + i * tile.column_step);
+  for (int64_t next = 0; next < tile.rows; next += kHeight) {
+    const int64_t first_row = std::min(next, tile.rows - kLanes);
+    const int64_t height = std::min(kHeight, tile.rows - first_row);
+    for (const int64_t column : Steps<kSide>(tile.columns)) {
+      const int64_t ahead =
+          column + kColumnsAhead < tile.columns
+              ? kColumnsAhead * tile.column_step
+              : (kColumnsAhead - tile.columns) * tile.column_step + kHeight * int64_t{sizeof(T)};
+      for (const int64_t row : Steps<kLanes>(height)) {
+        const std::byte* from =
+            tile.from + column * tile.column_step + (first_row + row) * sizeof(T);
+        hn::Vec<decltype(d)> vectors[kSide];
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kSide; ++i) {
+          prefetch<1>(from + i * tile.column_step, ahead);
+          vectors[i] = load(d, from + i * tile.column_step);
+        }
+        transpose_pieces(d, vectors);
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kSide; ++i) {
+          scatter_pieces(hn::BitCast(kU8, vectors[i]), &band[row + i][column * sizeof(T)],
+                         kSide * kPitch);
+        }
       }
-      emit_rows(d, square, 0, [&](int64_t row, hn::Vec<decltype(d)> values) HWY_ATTR {
-        store(values, &rows[row][column * sizeof(T)]);
-      });
     }
-    for (int64_t row = 0; row < kLanes; ++row) {
+    for (int64_t row = 0; row < height; ++row) {
       std::byte* to = tile.to + (first_row + row) * tile.row_step;
       for (const int64_t at : Steps<kBytes>(row_bytes)) {
-        store(load(kU8, &rows[row][at]), to + at, stores);
+        store(load(kU8, &band[row][at]), to + at, stores);
       }
     }
   }
