@@ -52,22 +52,24 @@ HWY_INLINE void move_step(const Move& move, int64_t step) {
   for (int64_t line = 0; line < kReads && move.prefetch % kWindow != 0; ++line) {
     __builtin_prefetch(from + line * kLine + move.prefetch, 0, 2);
   }
-  for (size_t at = 0; at < kLine; at += hn::Lanes(d)) {
+  const auto read = [&](size_t at) HWY_ATTR {
     // Or keeps every load alive.
     auto bytes = hn::Load(d, from + at);
     for (int64_t line = 1; line < kReads; ++line) {
       bytes = hn::Or(bytes, hn::Load(d, from + line * kLine + at));
     }
-    if constexpr (kWrites == 0) {
-      hn::Store(bytes, d, unseen);
-      asm volatile("" : : "r"(unseen) : "memory");
-    }
-    for (int64_t line = 0; line < kWrites; ++line) {
-      if (move.stream != 0) {
-        hn::Stream(bytes, d, to + line * kLine + at);
-      } else {
-        hn::Store(bytes, d, to + line * kLine + at);
-      }
+    return bytes;
+  };
+  for (size_t at = 0; at < kLine && kWrites == 0; at += hn::Lanes(d)) {
+    hn::Store(read(at), d, unseen);
+    asm volatile("" : : "r"(unseen) : "memory");
+  }
+  // In order, since a streamed line that is left half written goes to memory twice.
+  for (size_t at = 0; at != kWrites * kLine; at += hn::Lanes(d)) {
+    if (move.stream != 0) {
+      hn::Stream(read(at % kLine), d, to + at);
+    } else {
+      hn::Store(read(at % kLine), d, to + at);
     }
   }
 }

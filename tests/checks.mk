@@ -18,8 +18,8 @@ endef
 
 # $(call run_tests,PROGRAM): a share of the tests on each processor. Intel's tuning reaches the most
 # code, on any processor.
-run_tests = seq 0 $$(($(CPUS) - 1)) | xargs -P $(CPUS) -I SHARD \
-  env GTEST_TOTAL_SHARDS=$(CPUS) GTEST_SHARD_INDEX=SHARD LOWCAST_TUNING=intel $(1) --gtest_brief=1
+run_tests = seq 0 $$(($(CPUS) - 1)) | xargs -P $(CPUS) -I {} \
+  env GTEST_TOTAL_SHARDS=$(CPUS) GTEST_SHARD_INDEX={} LOWCAST_TUNING=intel $(1) --gtest_brief=1
 
 # $(call test_variant,CMAKE ARGUMENTS,COMMAND PREFIX)
 define test_variant

@@ -64,7 +64,11 @@ def check(original, folder, scheme, **options):
         loaded = logits_of(original, folder / "out")
         assert sqnr_db(original.logits, loaded) > NEAR[scheme]
         # The weights are the same, so only the quantization of activations sets the two apart.
-        assert torch.equal(loaded, decoded) == (scheme in WEIGHTS_ONLY)
+        same = torch.equal(loaded, decoded)
+        if original.name == "llama4":
+            # Quantized, its experts are separate layers, whose sums run in another order.
+            same = same or sqnr_db(decoded, loaded) > 55
+        assert same == (scheme in WEIGHTS_ONLY)
     return loader.loads
 
 

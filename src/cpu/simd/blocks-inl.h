@@ -147,6 +147,7 @@ class Padding {
 HWY_INLINE Block run_values(const std::byte* values, int run_bits, int64_t i) {
   static_assert(kBlock / 2 <= kLeastRun);
   const F32 first = hn::Set(kF32, load_unaligned<float>(values, i >> run_bits));
+  if constexpr (kBlock <= kLeastRun) return {first, first, first, first};
   const F32 second = hn::Set(kF32, load_unaligned<float>(values, (i + kBlock / 2) >> run_bits));
   return {first, first, second, second};
 }
