@@ -24,7 +24,7 @@ HWY_NOINLINE void convert_row(const Reader reader, int64_t n, const Rescaling& r
     }
     return;
   }
-  const auto store_scaled = [&](Block values, int64_t i) HWY_ATTR {
+  const auto store_scaled = [&](Block values, int64_t i) LOWCAST_INLINE_LAMBDA {
     if (HWY_UNLIKELY(may_hold_nan(values))) values = replace_nan(values, kNaN);
     store_block<kTo>(values, out, i, stores);
   };

@@ -81,7 +81,7 @@ HWY_INLINE Halves expand_bytes(const ValueTable& table, U8 codes) {
 
 HWY_INLINE Halves expand_minifloats(const ValueTable& table, U8 codes) {
   const U8 end = hn::And(hn::Add(codes, byte_splat(8)), byte_splat(0x7F));
-  const auto entry = [&](const ByteTable& bytes, U8 middle) HWY_ATTR {
+  const auto entry = [&](const ByteTable& bytes, U8 middle) LOWCAST_INLINE_LAMBDA {
     return hn::IfThenElse(greater(byte_splat(16), end), lookup<16>(bytes.ends.data(), end),
                           lookup<16>(bytes.middle.data(), middle));
   };

@@ -23,7 +23,7 @@ HWY_INLINE F64 snapped(F64 x) {
 /// Writes x * scale, or x / scale.
 void scale_in_doubles(const std::byte* x, int64_t n, Operand<float> scale, bool divide,
                       float* out) {
-  const auto doubles = [](const std::byte* floats, int64_t i) HWY_ATTR {
+  const auto doubles = [](const std::byte* floats, int64_t i) LOWCAST_INLINE_LAMBDA {
     return hn::PromoteTo(kF64, load(kHalfF32, floats + i * sizeof(float)));
   };
   if (scale.each != nullptr && scale.run_bits == 0) {

@@ -46,7 +46,7 @@ HWY_NOINLINE Range lean_row(const Row row, const std::byte* other) {
   Prefetcher<kType> prefetcher(row);
   MagnitudeMeter<kType> meter;
 
-  const auto scaled = [&](int64_t i) HWY_ATTR {
+  const auto scaled = [&](int64_t i) LOWCAST_INLINE_LAMBDA {
     if constexpr (kSharing == Sharing::Run) {
       scale = run_values(scales.each, scales.run_bits, i);
       if (divides) inverse = run_values(other, scales.run_bits, i);

@@ -62,7 +62,7 @@ class HiFloatEncoder<Rounding::Round> {
 
   HWY_INLINE U8 operator()(const Block& x) const {
     const hn::ScalableTag<uint64_t> eights;
-    const auto tops = [](F32 a, F32 b) HWY_ATTR {
+    const auto tops = [](F32 a, F32 b) LOWCAST_INLINE_LAMBDA {
       return hn::Vec<decltype(eights)>{_mm512_permutex2var_epi8(
           as_bits(a).raw, load(kU8, kRankTables.tops.data()).raw, as_bits(b).raw)};
     };

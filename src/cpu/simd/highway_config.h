@@ -13,3 +13,7 @@
 /// Whether the current pass of a multi-target file is one to compile kernels for. Only the last
 /// pass can be a scalar one, so skipping it leaves the -inl.h files' guards in step.
 #define LOWCAST_IS_SIMD_TARGET ((HWY_TARGET & LOWCAST_SIMD_TARGETS) != 0)
+
+/// For a lambda that handles vectors. Left to itself, GCC calls one that is used twice, and its
+/// vectors then pass through memory: a loop can take three times as long.
+#define LOWCAST_INLINE_LAMBDA HWY_ATTR __attribute__((always_inline))

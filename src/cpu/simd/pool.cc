@@ -192,7 +192,7 @@ HWY_INLINE F32 pick(F32 from, I32 lanes) {
 template <DType kType, bool kSmall>
 HWY_INLINE F32 group_sums(const std::byte* from, int64_t height, int64_t row_bytes,
                           const WindowGroup& group, const std::byte* end) {
-  const auto load_row = [&](int64_t row) HWY_ATTR {
+  const auto load_row = [&](int64_t row) LOWCAST_INLINE_LAMBDA {
     const std::byte* at = from + row * row_bytes;
     prefetch<1>(at, kAhead);
     return kSmall ? load_floats<kType>(kF32, at) : load_before<kType>(at, end);

@@ -51,7 +51,7 @@ template <DType kType, bool kMagnitudes>
 HWY_NOINLINE void widen_each(const std::byte* x, int64_t n, Source ahead, int32_t* min_keys,
                              int32_t* max_keys) {
   const int64_t ahead_step = size_of(ahead.dtype);
-  const auto widen = [&](int64_t i) HWY_ATTR {
+  const auto widen = [&](int64_t i) LOWCAST_INLINE_LAMBDA {
     const I32 keys =
         keys_of<kMagnitudes>(as_bits(load_floats<kType>(kF32, x + i * size_of(kType))));
     if constexpr (!kMagnitudes) store(hn::Min(load(kI32, min_keys + i), keys), min_keys + i);
