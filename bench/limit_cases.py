@@ -47,7 +47,6 @@ def shares(limits: Limits) -> Iterator[Result]:
                 *(functools.partial(_on_target, name, load.call) for name in targets),
                 limits.fastest(load.source, load.output, load.reads),
                 turns=15,
-                pause=0,
             )
             lowcast.set_target(best)
             for name, seconds in zip(targets, ours, strict=True):
