@@ -1,4 +1,6 @@
-"""Fixtures for the process-wide settings, and Hypothesis's configuration."""
+"""What all tests share: fixtures for the process-wide settings, and configuration."""
+
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +17,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("lowcast")
+
+
+def pytest_runtest_setup(item):
+    if item.path.name.startswith("test_onnx_") and sys.version_info < (3, 11):
+        pytest.skip("the onnx extra needs ONNX Runtime 1.24, which needs Python 3.11")
 
 
 @pytest.fixture
