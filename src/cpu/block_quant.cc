@@ -1,5 +1,5 @@
 // A unit is a strip of one row of blocks. It is measured, given its scales, and encoded while it is
-// in the cache, and the next unit is fetched meanwhile.
+// in the cache. The next unit is fetched and measured meanwhile, a few rows at a time.
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -72,17 +72,19 @@ struct Blocks {
   alignas(64) std::array<float, kMaxBlocks + kBlockSlack> inverses;  ///< Of divisors.
 };
 
-void measure_row(const Kernels& kernels, Source x, int64_t columns, int64_t length,
-                 Blocks& blocks) {
-  int32_t* amax_bits = blocks.amax_bits.data();
-  if (length == 1)
-    return kernels.widen_ranges(x, columns, /*magnitudes=*/true, x, nullptr, amax_bits);
+void measure(const Kernels& kernels, const Stack& x, int64_t columns, int64_t length,
+             int32_t* amax_bits) {
+  if (length == 1) {
+    return kernels.widen_ranges(x, columns, /*magnitudes=*/true, x.first, nullptr, amax_bits);
+  }
   const int64_t in_bulk = length % kLeastRun == 0 && length <= kLongestRun ? columns / length : 0;
   if (in_bulk > 0) kernels.widen_block_amax(x, in_bulk, length, amax_bits);
-  for (int64_t block = in_bulk; block < blocks.count; ++block) {
-    const int64_t count = std::min(length, columns - block * length);
-    const Range range = kernels.range(x + block * length, count, /*magnitudes=*/true);
-    amax_bits[block] = std::max(amax_bits[block], range.max_key);
+  for (int64_t row = 0; row < x.rows; ++row) {
+    for (int64_t block = in_bulk; block * length < columns; ++block) {
+      const int64_t count = std::min(length, columns - block * length);
+      const Range range = kernels.range(x.row(row) + block * length, count, /*magnitudes=*/true);
+      amax_bits[block] = std::max(amax_bits[block], range.max_key);
+    }
   }
 }
 
@@ -119,55 +121,91 @@ float greatest_amax(const Kernels& kernels, const Blocks& blocks) {
   return kernels.range(maxima, blocks.count, /*magnitudes=*/true).amax();
 }
 
+/// Takes a thread's units in order.
 template <class Rule>
-void run_units(const Kernels& kernels, const BlockScaledTask<Rule>& task, const Units& units,
-               Span some, const TrafficPlan& traffic) {
-  const FormatRow& format = *task.encoding.format;
-  const int64_t length = task.shape.block_columns;
-  constexpr bool kDivides = std::is_same_v<Rule, QuotientRule>;
-  const bool may_be_lean =
-      format.family != Family::Integer && task.encoding.rounding == format.default_rounding();
+class UnitEncoder {
+ public:
+  UnitEncoder(const Kernels& kernels, const BlockScaledTask<Rule>& task, const TrafficPlan& traffic)
+      : kernels_(kernels), task_(task), traffic_(traffic), walker_(kernels, format()) {}
 
-  Blocks blocks;
-  BlockWalker<float> walker(kernels, format);
-  int64_t walker_columns = 0;
-  Unit next = units[some.begin];
-  for (int64_t index = some.begin; index < some.end; ++index) {
-    const Unit unit = std::exchange(next, units[std::min(index + 1, units.count() - 1)]);
-    const auto row_start = [&](int64_t row) {
-      return unit.first_element + row * units.row_stride();
-    };
-    blocks.count = ceil_div(unit.columns, length);
-    std::fill_n(blocks.amax_bits.begin(), blocks.count + kBlockSlack, 0);
-    for (int64_t row = 0; row < unit.rows; ++row) {
-      measure_row(kernels, task.x + row_start(row), unit.columns, length, blocks);
-    }
-    const float amax = kDivides ? greatest_amax(kernels, blocks) : 0;
-    find_scales(kernels, task.rule, blocks, task.scale + unit.first_block);
+  void run(const Units& units, Span some) {
+    stride_ = units.row_stride();
+    Unit next = units[some.begin];
+    begin_measuring(next);
+    for (int64_t row = 0; row < next.rows; row += kStackRows) measure_from(next, row);
 
-    if (std::exchange(walker_columns, unit.columns) != unit.columns) {
-      walker.reset({{{unit.columns}, {length}, {1}}, Source::of(blocks.factors.data())});
-    }
-    const bool lean = may_be_lean && are_ordinary(kernels, blocks, kDivides, amax);
-    const int64_t distance = next.first_element - unit.first_element;
-    for (int64_t row = 0; row < unit.rows; ++row) {
-      walker.for_each_run({0, unit.columns}, [&](Span run, Operand<float> factor, Operand<float>) {
-        const Span elements{row_start(row) + run.begin, row_start(row) + run.end};
-        const Source x = task.x + elements.begin;
-        const Scaling scaling{.scale = factor, .divide = kDivides};
-        const Traffic ahead = unit.rows == 1 ? traffic.during(elements, distance)
-                                             : traffic.skipping(elements, distance);
-        std::byte* codes = task.codes + format.bytes(elements.begin);
-        if (lean && factor.run_bits > 0) {
-          const float* inverses = &blocks.inverses[run.begin >> factor.run_bits];
-          kernels.encode_runs(x, run.size(), scaling, inverses, task.encoding, ahead, codes);
-        } else {
-          kernels.encode(x, run.size(), scaling, task.encoding, ahead, codes);
+    for (int64_t index = some.begin; index < some.end; ++index) {
+      const Unit unit = next;
+      // The last unit is followed by one of no rows, at its own place.
+      next = index + 1 < some.end ? units[index + 1] : Unit{unit.first_element, 0, 0, 0};
+      settle_scales(unit);
+      begin_measuring(next);
+      for (int64_t first = 0; first < std::max(unit.rows, next.rows); first += kStackRows) {
+        for (int64_t row = first; row < std::min(first + kStackRows, unit.rows); ++row) {
+          encode_row(unit, row, next.first_element - unit.first_element);
         }
-      });
+        if (first < next.rows) measure_from(next, first);
+      }
     }
   }
-}
+
+ private:
+  static constexpr bool kDivides = std::is_same_v<Rule, QuotientRule>;
+
+  const FormatRow& format() const { return *task_.encoding.format; }
+  int64_t length() const { return task_.shape.block_columns; }
+
+  void begin_measuring(const Unit& unit) {
+    blocks_.count = ceil_div(unit.columns, length());
+    std::fill_n(blocks_.amax_bits.begin(), blocks_.count + kBlockSlack, 0);
+  }
+
+  void measure_from(const Unit& unit, int64_t row) {
+    const Stack x{task_.x + (unit.first_element + row * stride_),
+                  std::min(kStackRows, unit.rows - row), stride_};
+    measure(kernels_, x, unit.columns, length(), blocks_.amax_bits.data());
+  }
+
+  /// After this, the maxima are free for the next unit.
+  void settle_scales(const Unit& unit) {
+    const float amax = kDivides ? greatest_amax(kernels_, blocks_) : 0;
+    find_scales(kernels_, task_.rule, blocks_, task_.scale + unit.first_block);
+    is_lean_ = format().family != Family::Integer &&
+               task_.encoding.rounding == format().default_rounding() &&
+               are_ordinary(kernels_, blocks_, kDivides, amax);
+    if (std::exchange(walker_columns_, unit.columns) != unit.columns) {
+      walker_.reset({{{unit.columns}, {length()}, {1}}, Source::of(blocks_.factors.data())});
+    }
+  }
+
+  /// What lies `distance` elements further on is fetched.
+  void encode_row(const Unit& unit, int64_t row, int64_t distance) {
+    const int64_t start = unit.first_element + row * stride_;
+    walker_.for_each_run({0, unit.columns}, [&](Span run, Operand<float> factor, Operand<float>) {
+      const Span elements{start + run.begin, start + run.end};
+      const Source x = task_.x + elements.begin;
+      const Scaling scaling{.scale = factor, .divide = kDivides};
+      const Traffic ahead = unit.rows == 1 ? traffic_.during(elements, distance)
+                                           : traffic_.skipping(elements, distance);
+      std::byte* codes = task_.codes + format().bytes(elements.begin);
+      if (is_lean_ && factor.run_bits > 0) {
+        const float* inverses = &blocks_.inverses[run.begin >> factor.run_bits];
+        kernels_.encode_runs(x, run.size(), scaling, inverses, task_.encoding, ahead, codes);
+      } else {
+        kernels_.encode(x, run.size(), scaling, task_.encoding, ahead, codes);
+      }
+    });
+  }
+
+  const Kernels& kernels_;
+  const BlockScaledTask<Rule>& task_;
+  TrafficPlan traffic_;
+  BlockWalker<float> walker_;
+  int64_t walker_columns_ = 0;
+  int64_t stride_ = 0;
+  bool is_lean_ = false;
+  Blocks blocks_;
+};
 
 /// The shape in which short rows with ragged blocks, once padded with zeros, join into one long row
 /// of blocks that the kernels take in bulk. Absent if they have no need of it.
@@ -203,7 +241,7 @@ void run_padded_rows(const Kernels& kernels, const BlockScaledTask<Rule>& task,
     const Units units(joined.shape, task.x.dtype);
     const bool more_follow = some.end * columns + joined.shape.size() <= task.shape.size();
     const Source next = more_follow ? task.x + some.end * columns : joined.x;
-    run_units(kernels, joined, units, {0, units.count()}, {next, joined.shape.size(), format});
+    UnitEncoder(kernels, joined, {next, joined.shape.size(), format}).run(units, {0, units.count()});
     for (int64_t i = 0; i < some.size(); ++i) {
       std::memcpy(task.codes + format.bytes((some.begin + i) * columns),
                   &codes[format.bytes(i * padded.columns)], format.bytes(columns));
@@ -222,7 +260,7 @@ void run_blocks(const Runtime& runtime, const BlockScaledTask<Rule>& task) {
   const Units units(shape, task.x.dtype);
   const TrafficPlan traffic(task.x, shape.size(), *task.encoding.format);
   runtime.split(units.count(), 1, shape.size(),
-                [&](Span some) { run_units(kernels, task, units, some, traffic); });
+                [&](Span some) { UnitEncoder(kernels, task, traffic).run(units, some); });
 }
 
 }  // namespace

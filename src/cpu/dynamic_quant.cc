@@ -37,12 +37,22 @@ class Passes {
     return range;
   }
 
-  /// Widens one range for each element of `span`, which is at most a tile long.
-  void measure_each(Span span, int64_t prefetch_distance, int32_t* min_keys, int32_t* max_keys) {
-    input_.for_each_run(span, [&](Span run, Source values) {
-      kernels_.widen_ranges(values, run.size(), task_.rule.symmetric,
-                            traffic_.skipping(run, prefetch_distance).ahead, min_keys, max_keys);
-    });
+  /// Widens one range for each column of `lines` lines, which are `stride` apart and at most a tile
+  /// long. The same lines, `prefetch_distance` further on, are fetched.
+  void measure_each(Span first, int64_t lines, int64_t stride, int64_t prefetch_distance,
+                    int32_t* min_keys, int32_t* max_keys) {
+    const auto widen = [&](const Stack& values, Span reach) {
+      kernels_.widen_ranges(values, first.size(), task_.rule.symmetric,
+                            traffic_.skipping(reach, prefetch_distance).ahead, min_keys, max_keys);
+    };
+    if (!task_.smooth) {
+      return widen({task_.x + first.begin, lines, stride},
+                   {first.begin, first.end + (lines - 1) * stride});
+    }
+    for (int64_t offset = 0; offset < lines * stride; offset += stride) {
+      input_.for_each_run({first.begin + offset, first.end + offset},
+                          [&](Span line, Source values) { widen({values}, line); });
+    }
   }
 
   void encode(Span span, const Affine& affine, int64_t prefetch_distance) {
@@ -89,6 +99,7 @@ class Passes {
 class Rows {
  public:
   using Ranges = Range;
+  using Scales = Affine;
 
   explicit Rows(const DynamicQuantTask& task)
       : task_(task),
@@ -105,9 +116,12 @@ class Rows {
     range = passes.measure(span);
   }
 
-  void encode(Passes& passes, int64_t row, Span span, const Range& range, bool store_scale) const {
-    const Affine affine = task_.rule(range);
-    if (store_scale) task_.store(row, affine);
+  void settle(int64_t row, const Range& range, Affine& affine) const {
+    affine = task_.rule(range);
+    task_.store(row, affine);
+  }
+
+  void encode(Passes& passes, int64_t /*row*/, Span span, const Affine& affine) const {
     // This row is in the cache already, so fetch the next one meanwhile, if the cache holds both.
     const int64_t distance = length_ <= kLongestCachedRow ? length_ : 0;
     passes.encode(span, affine, distance);
@@ -138,6 +152,8 @@ class Strips {
     }
   };
 
+  using Scales = ColumnScales;
+
   explicit Strips(const DynamicQuantTask& task)
       : task_(task),
         per_matrix_(ceil_div(task.columns, kTile)),
@@ -153,14 +169,18 @@ class Strips {
     ranges.size = columns_of(strip).size() * fold_;
     std::fill_n(ranges.min_keys.begin(), ranges.size, task_.rule.symmetric ? 0 : Range{}.min_key);
     std::fill_n(ranges.max_keys.begin(), ranges.size, Range{}.max_key);
-    for_each_line(strip, rows, [&](Span line) {
-      passes.measure_each(line, next_line(), ranges.min_keys.data(), ranges.max_keys.data());
-    });
+    const int64_t stride = fold_ * task_.columns;
+    for (int64_t row = rows.begin; row < rows.end;) {
+      // A last line of fewer rows is shorter, so it goes alone.
+      const int64_t lines = std::clamp<int64_t>((rows.end - row) / fold_, 1, kStackRows);
+      passes.measure_each(line_of(strip, {row, std::min(row + fold_, rows.end)}), lines, stride,
+                          std::max(kStackRows * stride, kTile), ranges.min_keys.data(),
+                          ranges.max_keys.data());
+      row += lines * fold_;
+    }
   }
 
-  void encode(Passes& passes, int64_t strip, Span rows, const Ranges& ranges,
-              bool store_scales) const {
-    ColumnScales scales;
+  void settle(int64_t strip, const Ranges& ranges, ColumnScales& scales) const {
     scales.are_ordinary = task_.rule.symmetric;
     const Span columns = columns_of(strip);
     const int64_t first_scale = strip / per_matrix_ * task_.columns + columns.begin;
@@ -170,7 +190,7 @@ class Strips {
         range.merge({ranges.min_keys[i], ranges.max_keys[i]});
       }
       const Affine affine = task_.rule(range);
-      if (store_scales) task_.store(first_scale + column, affine);
+      task_.store(first_scale + column, affine);
       // Any divisor gives a column of zeros its codes, but for the sign of a float's zero.
       const bool is_blank = range.amax() == 0 && task_.rule.symmetric &&
                             task_.encoding.format->family == Family::Integer;
@@ -182,27 +202,27 @@ class Strips {
         scales.offsets[i] = affine.offset;
       }
     }
-    for_each_line(strip, rows, [&](Span line) { passes.encode_each(line, scales, next_line()); });
+  }
+
+  void encode(Passes& passes, int64_t strip, Span rows, const ColumnScales& scales) const {
+    rows.for_each_tile(fold_, [&](Span folded) {
+      passes.encode_each(line_of(strip, folded), scales, std::max(task_.columns, kTile));
+    });
   }
 
  private:
   static constexpr int64_t kFoldedWidth = 1024;
 
-  /// How far ahead to fetch, in elements.
-  int64_t next_line() const { return std::max(task_.columns, kTile); }
-
   Span columns_of(int64_t strip) const {
     return Span{0, task_.columns}.piece(strip % per_matrix_, per_matrix_, kSplitUnit);
   }
 
-  template <class Visit>
-  void for_each_line(int64_t strip, Span rows, Visit visit) const {
+  /// The elements of up to `fold_` rows.
+  Span line_of(int64_t strip, Span folded) const {
     const Span columns = columns_of(strip);
-    const int64_t origin = strip / per_matrix_ * task_.rows * task_.columns + columns.begin;
-    rows.for_each_tile(fold_, [&](Span folded) {
-      const int64_t begin = origin + folded.begin * task_.columns;
-      visit(Span{begin, begin + folded.size() * columns.size()});
-    });
+    const int64_t row = strip / per_matrix_ * task_.rows + folded.begin;
+    const int64_t begin = row * task_.columns + columns.begin;
+    return {begin, begin + folded.size() * columns.size()};
   }
 
   const DynamicQuantTask& task_;
@@ -217,11 +237,13 @@ void run_whole_units(const Runtime& runtime, const DynamicQuantTask& task, const
   runtime.for_each_part(parts, [&](int64_t part) {
     Passes passes(*runtime.kernels, task);
     typename Units::Ranges ranges;
+    typename Units::Scales scales;
     const Span some = Span{0, units.count()}.piece(part, parts);
     for (int64_t unit = some.begin; unit < some.end; ++unit) {
       const Span span = units.piece(unit, 0, 1);
       units.measure(passes, unit, span, ranges);
-      units.encode(passes, unit, span, ranges, true);
+      units.settle(unit, ranges, scales);
+      units.encode(passes, unit, span, scales);
     }
   });
 }
@@ -232,22 +254,24 @@ void run_shared_units(const Runtime& runtime, const DynamicQuantTask& task, cons
                       int64_t pieces) {
   const int64_t parts = units.count() * pieces;
   std::pmr::vector<typename Units::Ranges> ranges(parts, runtime.scratch);
+  std::pmr::vector<typename Units::Scales> scales(units.count(), runtime.scratch);
 
   runtime.for_each_part(parts, [&](int64_t part) {
     Passes passes(*runtime.kernels, task);
     const int64_t unit = part / pieces;
     units.measure(passes, unit, units.piece(unit, part % pieces, pieces), ranges[part]);
   });
-  for (int64_t part = 0; part < parts; ++part) {
-    if (part % pieces != 0) ranges[part - part % pieces].merge(ranges[part]);
-  }
+  runtime.for_each_part(units.count(), [&](int64_t unit) {
+    auto& all = ranges[unit * pieces];
+    for (int64_t piece = 1; piece < pieces; ++piece) all.merge(ranges[unit * pieces + piece]);
+    units.settle(unit, all, scales[unit]);
+  });
   runtime.for_each_part(parts, [&](int64_t from_end) {
     // Backwards, since what was measured last is the likeliest to be in the cache.
     const int64_t part = parts - 1 - from_end;
     const int64_t unit = part / pieces;
     Passes passes(*runtime.kernels, task);
-    units.encode(passes, unit, units.piece(unit, part % pieces, pieces), ranges[unit * pieces],
-                 part % pieces == 0);
+    units.encode(passes, unit, units.piece(unit, part % pieces, pieces), scales[unit]);
   });
 }
 

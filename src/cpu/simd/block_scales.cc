@@ -14,11 +14,11 @@ namespace {
 
 /// Finds a vector's worth of block maxima at once. Reducing each block across its own lanes would
 /// cost more than encoding it.
-template <DType kType>
+template <DType kType, int64_t kRows>
 class BlockReducer {
  public:
-  HWY_INLINE BlockReducer(const std::byte* x, int64_t blocks, int64_t length)
-      : x_(x), last_start_((blocks - 1) * length), length_(length) {}
+  HWY_INLINE BlockReducer(const Stack& x, int64_t blocks, int64_t length)
+      : x_(x.first.data), stride_(x.stride), last_start_((blocks - 1) * length), length_(length) {}
 
   /// The float32 bits of the maxima of kFloats blocks. Those past the last repeat it.
   HWY_INLINE I32 maxima(int64_t first_block) const {
@@ -31,15 +31,24 @@ class BlockReducer {
  private:
   using Keys = hn::Vec<KeyTag<kType>>;
 
+  HWY_INLINE Keys column_maxima(int64_t column) const {
+    Keys greatest = load_keys<kType, true>(x_, column);
+#pragma GCC unroll 4
+    for (int64_t row = 1; row < kRows; ++row) {
+      greatest = hn::Max(greatest, load_keys<kType, true>(x_, row * stride_ + column));
+    }
+    return greatest;
+  }
+
   /// kCount blocks side by side in one vector. Each merge halves the 32-bit words that a block has.
   template <int64_t kCount>
   HWY_INLINE Keys reduce(int64_t start) const {
     const KeyTag<kType> d;
     if constexpr (kCount == 1) {
       start = start < last_start_ ? start : last_start_;
-      Keys greatest = load_keys<kType, true>(x_, start);
+      Keys greatest = column_maxima(start);
       for (int64_t i = hn::MaxLanes(d); i < length_; i += hn::MaxLanes(d)) {
-        greatest = hn::Max(greatest, load_keys<kType, true>(x_, start + i));
+        greatest = hn::Max(greatest, column_maxima(start + i));
       }
       return greatest;
     } else {
@@ -51,12 +60,13 @@ class BlockReducer {
   }
 
   const std::byte* x_;
+  int64_t stride_;
   int64_t last_start_;
   int64_t length_;
 };
 
-template <DType kType>
-HWY_INLINE void widen_maxima(const BlockReducer<kType>& reducer, int64_t blocks,
+template <DType kType, int64_t kRows>
+HWY_INLINE void widen_maxima(const BlockReducer<kType, kRows>& reducer, int64_t blocks,
                              int32_t* amax_bits) {
   for (int64_t i = 0; i < blocks; i += kFloats) {
     const auto is_block = hn::FirstN(kI32, std::min(kFloats, blocks - i));
@@ -66,18 +76,26 @@ HWY_INLINE void widen_maxima(const BlockReducer<kType>& reducer, int64_t blocks,
 }
 
 template <DType kType>
-HWY_NOINLINE void widen_block_amax_of(const std::byte* x, int64_t blocks, int64_t length,
+HWY_NOINLINE void widen_block_amax_of(const Stack x, int64_t blocks, int64_t length,
                                       int32_t* amax_bits) {
-  // With MX's length as a constant, no loop is left inside the tree.
-  if (length == kLeastRun) return widen_maxima<kType>({x, blocks, kLeastRun}, blocks, amax_bits);
-  widen_maxima<kType>({x, blocks, length}, blocks, amax_bits);
+  if (x.rows == kStackRows) {
+    return widen_maxima<kType, kStackRows>({x, blocks, length}, blocks, amax_bits);
+  }
+  for (int64_t row = 0; row < x.rows; ++row) {
+    // With MX's length as a constant, no loop is left inside the tree.
+    if (length == kLeastRun) {
+      widen_maxima<kType, 1>({{x.row(row)}, blocks, kLeastRun}, blocks, amax_bits);
+    } else {
+      widen_maxima<kType, 1>({{x.row(row)}, blocks, length}, blocks, amax_bits);
+    }
+  }
 }
 
 }  // namespace
 
-void widen_block_amax(Source x, int64_t blocks, int64_t length, int32_t* amax_bits) {
-  with_float_dtype(x.dtype, [&]<DType kType>() {
-    widen_block_amax_of<kType>(x.data, blocks, length, amax_bits);
+void widen_block_amax(const Stack& x, int64_t blocks, int64_t length, int32_t* amax_bits) {
+  with_float_dtype(x.first.dtype, [&]<DType kType>() {
+    widen_block_amax_of<kType>(x, blocks, length, amax_bits);
   });
 }
 

@@ -39,23 +39,23 @@ HWY_NOINLINE Range lean_row(const Row row, const std::byte* other) {
   const bool divides = row.scaling.divide;
   const bool shifts = std::is_same_v<Encoder, IntegerEncoder> && row.scaling.has_offset();
   const Block offset = splat_block(row.scaling.offset.value);
-  Block scale = splat_block(scales.value);
-  Block inverse = splat_block(divides ? 1 / scales.value : 0);
+  const F32 row_scale = hn::Set(kF32, scales.value);
+  const F32 row_inverse = hn::Set(kF32, divides ? 1 / scales.value : 0);
   const auto encoder = encoder_for<Encoder>(row);
   const CodeWriter writer(row);
   Prefetcher<kType> prefetcher(row);
   MagnitudeMeter<kType> meter;
 
+  const auto values_for = [&](int64_t i, const std::byte* each, F32 one) LOWCAST_INLINE_LAMBDA {
+    if constexpr (kSharing == Sharing::Run) return run_values(each, scales.run_bits, i);
+    if constexpr (kSharing == Sharing::None) return load_block<DType::Float32>(each, i);
+    return Block{one, one, one, one};
+  };
   const auto scaled = [&](int64_t i) LOWCAST_INLINE_LAMBDA {
-    if constexpr (kSharing == Sharing::Run) {
-      scale = run_values(scales.each, scales.run_bits, i);
-      if (divides) inverse = run_values(other, scales.run_bits, i);
-    } else if constexpr (kSharing == Sharing::None) {
-      scale = load_block<DType::Float32>(scales.each, i);
-      if (divides) inverse = load_block<DType::Float32>(other, i);
-    }
+    const Block scale = values_for(i, scales.each, row_scale);
     Block x = load_in_order<kType, kOrder>(row.x, i);
-    x = divides ? divide_by_inverse(x, scale, inverse) : multiply(x, scale);
+    x = divides ? divide_by_inverse(x, scale, values_for(i, other, row_inverse))
+                : multiply(x, scale);
     return shifts ? add(x, offset) : x;
   };
   // Scaling one block while the last is encoded gives the processor two chains to work on.

@@ -90,6 +90,19 @@ struct Traffic {
   }
 };
 
+/// Rows that are measured in one pass, so that their running ranges stay in registers.
+struct Stack {
+  Source first;
+  int64_t rows = 1;
+  int64_t stride = 0;  ///< In elements.
+
+  Source row(int64_t index) const { return first + index * stride; }
+  Stack operator+(int64_t columns) const { return {first + columns, rows, stride}; }
+};
+
+/// Each row of a Stack is a stream from memory, and often lies in the same cache sets.
+inline constexpr int64_t kStackRows = 4;
+
 /// The most floats in a vector. Pooling kernels may write this many past their last result.
 inline constexpr int64_t kMaxLanes = 16;
 
@@ -161,14 +174,14 @@ using Transpose = void(const Transposition& tile, int64_t element_bytes, bool st
 
 /// With `magnitudes`, the range from 0 to max|x|, which is cheaper to find.
 using FindRange = Range(Source x, int64_t n, bool magnitudes);
-/// Merges each element into a range of its own. With `magnitudes`, `min_keys` is left alone.
-/// `ahead` is a row of the same length to prefetch.
-using WidenRanges = void(Source x, int64_t n, bool magnitudes, Source ahead, int32_t* min_keys,
-                         int32_t* max_keys);
+/// Merges each column into a range of its own. With `magnitudes`, `min_keys` is left alone.
+/// `ahead` begins a stack of the same shape to prefetch.
+using WidenRanges = void(const Stack& x, int64_t n, bool magnitudes, Source ahead,
+                         int32_t* min_keys, int32_t* max_keys);
 
 /// Raises each of `amax_bits` to its block's greatest magnitude. `length` is a multiple of
 /// kLeastRun.
-using WidenBlockAmax = void(Source x, int64_t blocks, int64_t length, int32_t* amax_bits);
+using WidenBlockAmax = void(const Stack& x, int64_t blocks, int64_t length, int32_t* amax_bits);
 using PowerScales = void(const int32_t* amax_bits, int64_t n, const PowerRule& rule,
                          float* multipliers, std::byte* codes);
 
