@@ -144,12 +144,14 @@ class Strips {
     alignas(64) std::array<int32_t, kTile> max_keys;
     int64_t size;
 
-    void merge(const Ranges& other) {
-      for (int64_t i = 0; i < size; ++i) {
-        min_keys[i] = std::min(min_keys[i], other.min_keys[i]);
-        max_keys[i] = std::max(max_keys[i], other.max_keys[i]);
+    /// Widens the first `count` ranges by those of `other` from `first` on.
+    void merge(const Ranges& other, int64_t first, int64_t count) {
+      for (int64_t i = 0; i < count; ++i) {
+        min_keys[i] = std::min(min_keys[i], other.min_keys[first + i]);
+        max_keys[i] = std::max(max_keys[i], other.max_keys[first + i]);
       }
     }
+    void merge(const Ranges& other) { merge(other, 0, size); }
   };
 
   using Scales = ColumnScales;
@@ -180,28 +182,31 @@ class Strips {
     }
   }
 
-  void settle(int64_t strip, const Ranges& ranges, ColumnScales& scales) const {
-    scales.are_ordinary = task_.rule.symmetric;
+  void settle(int64_t strip, Ranges& ranges, ColumnScales& scales) const {
     const Span columns = columns_of(strip);
-    const int64_t first_scale = strip / per_matrix_ * task_.columns + columns.begin;
-    for (int64_t column = 0; column < columns.size(); ++column) {
-      Range range;
-      for (int64_t i = column; i < ranges.size; i += columns.size()) {
-        range.merge({ranges.min_keys[i], ranges.max_keys[i]});
-      }
-      const Affine affine = task_.rule(range);
-      task_.store(first_scale + column, affine);
-      // Any divisor gives a column of zeros its codes, but for the sign of a float's zero.
-      const bool is_blank = range.amax() == 0 && task_.rule.symmetric &&
-                            task_.encoding.format->family == Family::Integer;
-      const float divisor = is_blank ? 1 : affine.divisor();
-      scales.are_ordinary = scales.are_ordinary && Reciprocal::serves(divisor, range.amax());
-      for (int64_t i = column; i < ranges.size; i += columns.size()) {
-        scales.divisors[i] = divisor;
-        scales.inverses[i] = 1 / divisor;
-        scales.offsets[i] = affine.offset;
-      }
+    const int64_t width = columns.size();
+    for (int64_t first = width; first < ranges.size; first += width) {
+      ranges.merge(ranges, first, width);
     }
+    const ScaleRule rule = task_.rule;
+    // Any divisor gives a column of zeros its codes, but for the sign of a float's zero.
+    const bool may_be_blank = rule.symmetric && task_.encoding.format->family == Family::Integer;
+    const int64_t first_scale = strip / per_matrix_ * task_.columns + columns.begin;
+    bool are_ordinary = rule.symmetric;
+    for (int64_t i = 0; i < width; ++i) {
+      const Range range{ranges.min_keys[i], ranges.max_keys[i]};
+      const Affine affine = rule(range);
+      task_.store(first_scale + i, affine);
+      scales.divisors[i] = may_be_blank && range.amax() == 0 ? 1 : affine.divisor();
+      scales.offsets[i] = affine.offset;
+      are_ordinary = are_ordinary && Reciprocal::serves(scales.divisors[i], range.amax());
+    }
+    scales.are_ordinary = are_ordinary;
+    for (int64_t i = width; i < ranges.size; ++i) {
+      scales.divisors[i] = scales.divisors[i - width];
+      scales.offsets[i] = scales.offsets[i - width];
+    }
+    for (int64_t i = 0; i < ranges.size; ++i) scales.inverses[i] = 1 / scales.divisors[i];
   }
 
   void encode(Passes& passes, int64_t strip, Span rows, const ColumnScales& scales) const {

@@ -18,12 +18,14 @@ class SmoothedInput {
   template <class Visit>
   void for_each_run(Span span, Visit visit) {
     if (!task_.smooth) return visit(span, task_.x + span.begin);
-    span.for_each_tile(kLength, [&](Span tile) { visit(tile, read(tile)); });
+    const int64_t length = span.size() <= kLongestKept ? span.size() : 2 * kTile;
+    span.for_each_tile(length, [&](Span tile) { visit(tile, read(tile)); });
   }
 
  private:
-  /// Long enough that most rows are multiplied once, though they are read twice.
-  static constexpr int64_t kLength = 2 * kTile;
+  /// A row of up to this many is multiplied once, though it is read twice. A longer one goes in
+  /// tiles that stay in the first-level cache.
+  static constexpr int64_t kLongestKept = 8 * kTile;
 
   Source read(Span tile);
   Operand<float> factors(int64_t row, Span columns);
@@ -34,8 +36,8 @@ class SmoothedInput {
   Span products_span_{0, 0};
   Span factors_span_{0, 0};
   Source float_factors_;
-  alignas(64) std::array<float, kLength> products_;
-  alignas(64) std::array<float, kLength> factors_;
+  alignas(64) std::array<float, kLongestKept> products_;
+  alignas(64) std::array<float, kLongestKept> factors_;
 };
 
 }  // namespace lowcast::cpu
