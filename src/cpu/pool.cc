@@ -36,7 +36,9 @@ struct PieceLimit {
 };
 
 constexpr PieceLimit kPatchLimit{kLargestPatch, kLargestPatch};
-constexpr PieceLimit kRunLimit{16, 1024};
+/// Four vectors are added at a time, so this is 64 terms in a row. Finishing a piece stalls the
+/// loads, so pieces are as long as that allows.
+constexpr int64_t kVectorsInARun = 256;
 constexpr int64_t kTallestGroup = 128;
 /// For windows whose rows are added first, and then their columns.
 constexpr int64_t kLongestSide = 64;
@@ -72,12 +74,13 @@ class Pooler {
   /// `count` outputs, whose patches have contiguous rows and are `stride` apart.
   void along(int64_t output, int64_t input, const Patch& patch, int64_t count, int64_t stride) {
     float* means = means_.reserve(output, count);
-    if (kRunLimit.admits(patch)) {
+    const PieceLimit limit{16, kVectorsInARun * kernels_.lanes};
+    if (limit.admits(patch)) {
       return kernels_.sum_runs(x_ + input, patch, count, stride, divisor_of(patch), end_, means);
     }
     // One patch after another, so that memory is read in order.
     for (int64_t i = 0; i < count; ++i) {
-      add_pieces(kRunLimit, patch, 1, means + i, [&](int64_t offset, const Patch& piece) {
+      add_pieces(limit, patch, 1, means + i, [&](int64_t offset, const Patch& piece) {
         kernels_.sum_runs(x_ + (input + i * stride + offset), piece, 1, 0, 1, end_, means + i);
       });
     }
