@@ -89,7 +89,7 @@ def _row_lengths(work: str, pool: Array) -> list[Step]:
 
 
 def _odd_widths(work: str, pool: Array) -> list[Step]:
-    pairs = ((65, 64), (127, 128), (129, 128), (1369, 1024), (4097, 4096), (65537, 65536))
+    pairs = [(127, 128), (1369, 1024), *((n + 1, n) for n in (64, 128, 4096, 16384, 65536))]
     return [_against(*_widths(work, pool, list(pair))) for pair in pairs]
 
 

@@ -58,6 +58,18 @@ FAULTS = [
         "some.begin * padded.blocks_across()",
         "some.begin",
     ),
+    (
+        "a band measured only as far down as the shorter one before it",
+        "cpu/block_quant.cc",
+        "std::max(unit.rows, next.rows)",
+        "unit.rows",
+    ),
+    (
+        "a scale that is not quite a power of two added to the exponents",
+        "cpu/simd/decode.cc",
+        "63 << kFractionBits",
+        "(64 << kFractionBits) - 1",
+    ),
 ]
 
 

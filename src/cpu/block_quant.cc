@@ -241,7 +241,8 @@ void run_padded_rows(const Kernels& kernels, const BlockScaledTask<Rule>& task,
     const Units units(joined.shape, task.x.dtype);
     const bool more_follow = some.end * columns + joined.shape.size() <= task.shape.size();
     const Source next = more_follow ? task.x + some.end * columns : joined.x;
-    UnitEncoder(kernels, joined, {next, joined.shape.size(), format}).run(units, {0, units.count()});
+    UnitEncoder(kernels, joined, {next, joined.shape.size(), format})
+        .run(units, {0, units.count()});
     for (int64_t i = 0; i < some.size(); ++i) {
       std::memcpy(task.codes + format.bytes((some.begin + i) * columns),
                   &codes[format.bytes(i * padded.columns)], format.bytes(columns));

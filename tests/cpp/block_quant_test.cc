@@ -68,6 +68,21 @@ TEST(BlockQuant, FindsAnExtremeAtEveryPosition) {
   }
 }
 
+/// Rows are measured in fours, while the band before is encoded, which may be the shorter one.
+TEST(BlockQuant, FindsAnExtremeInEveryRowOfBandsOfUnequalHeight) {
+  constexpr int64_t kRows = 14;
+  constexpr int64_t kColumns = 200;
+  for (const DType dtype : kInputTypes) {
+    for (int64_t row = 0; row < kRows; ++row) {
+      Array x = uniform(dtype, {2, kRows, kColumns}, -2, 2);
+      for (int64_t i = 0; i < kColumns; i += 33) x.set((kRows + row) * kColumns + i, -100);
+      for (const int64_t columns : {1, 48, 64}) {
+        ASSERT_TRUE(agrees(block_quant_of(x, {Format::Float8E4M3FN, 11, columns})));
+      }
+    }
+  }
+}
+
 TEST(BlockQuant, AnyThreadCountAndStreamedOutput) {
   const Array x = bell(BFloat16, {10'007}).resized({kStreamedBytes / 4096, 4096});
   EXPECT_TRUE(agrees_on_any_threads(block_quant_of(x, {.block_rows = 128})));

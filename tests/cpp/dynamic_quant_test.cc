@@ -89,6 +89,21 @@ TEST(DynamicQuant, FindsAnExtremeAtEveryPosition) {
   }
 }
 
+/// Rows are measured four lines at a time, and narrow ones are first joined into lines.
+TEST(DynamicQuant, FindsAColumnsExtremeInEveryRow) {
+  for (const DType dtype : kInputTypes) {
+    for (const Dims& shape : {Dims{11, 1100}, Dims{17, 300}}) {
+      Array x = uniform(dtype, shape, -2, 2);
+      for (int64_t i = 0; i < shape[1]; ++i) {
+        x.set(i / 2 % shape[0] * shape[1] + i, i % 2 == 0 ? 100 : -100);
+      }
+      for (const bool symmetric : {true, false}) {
+        ASSERT_TRUE(agrees(dynamic_quant_of(x, {Format::Int8, PerChannel, symmetric})));
+      }
+    }
+  }
+}
+
 TEST(DynamicQuant, EveryPairOfSpecialValues) {
   for (const DType dtype : kInputTypes) {
     std::vector<double> values = special_values(dtype);

@@ -131,6 +131,36 @@ TEST(Shortcuts, EveryCodeOfALongRowToSixteenBits) {
   }
 }
 
+/// Powers of two from 2^-40 to 2^23 are added to bfloat16's exponents, and no other scale is.
+TEST(Shortcuts, EveryCodeWithPowersOfTwoAndOneOtherScale) {
+  constexpr int64_t kBlocks = 65;
+  const std::vector<double> others{1, 0x1p-41, 0x1p24, 0x1p-127, 0x1p127, 1.5, 0x1.000002p0};
+  for (const Format format : encodable_formats()) {
+    if (format_info(format).bits > 8) continue;
+    for (const int64_t block : {32, 128}) {
+      const Dims shape{2, kBlocks * block - (block - 32)};
+      const Array codes = random_codes(format, shape);
+      Scales scales{format, Array({Float32, {2, kBlocks}}), {}, Granularity::per_block({1, block})};
+      for (int i = 0; i < 2 * kBlocks; ++i) scales.scale.set(i, std::ldexp(1, i % 64 - 40));
+      for (const int64_t place : {int64_t{0}, int64_t{21}, 2 * kBlocks - 1}) {
+        for (const double other : others) {
+          scales.scale.set(place, other);
+          ASSERT_TRUE(agrees(dequantize_of(codes, scales, BFloat16), aligned_and_not()));
+        }
+        scales.scale.set(place, 1);
+      }
+    }
+  }
+}
+
+TEST(Shortcuts, SmoothedRowsAroundTheLongestThatIsKept) {
+  for (const int64_t columns : {4097, 16'384, 16'385}) {
+    const Array x = bell(BFloat16, {5, columns});
+    const Array factors = uniform(BFloat16, {2, columns}, -1, 3);
+    EXPECT_TRUE(agrees(dynamic_quant_of(x, {}, factors, int32s({2, 5}))));
+  }
+}
+
 TEST(Shortcuts, OddRowsOfSixteenBitsPastTheCache) {
   const Dims shape{kStreamedBytes / 2 / 1369 + 1, 1369};
   const Scales scales = scales_for(Format::Int8, shape, Granularity::per_channel(0));

@@ -25,7 +25,8 @@ bool only_moves_exponents(const Rescaling& rescaling, int64_t n) {
   if (runs < kFloats) return false;
   auto seen = hn::Zero(kU32);
   for (const int64_t run : Steps<kFloats>(runs)) {
-    seen = hn::Or(seen, hn::Sub(load(kU32, scale.each + run * sizeof(float)), hn::Set(kU32, least)));
+    seen =
+        hn::Or(seen, hn::Sub(load(kU32, scale.each + run * sizeof(float)), hn::Set(kU32, least)));
   }
   return hn::AllTrue(kU32,
                      hn::Eq(hn::AndNot(hn::Set(kU32, 63 << kFractionBits), seen), hn::Zero(kU32)));

@@ -89,8 +89,8 @@ class MinifloatEncoder {
   HWY_INLINE U8 codes_by_signed_sums(const Block& x) const {
     const auto sum = [&](F32 value) LOWCAST_INLINE_LAMBDA {
       constexpr int kGreaterMagnitudeWithFirstSign = 3;
-      const F32 held{_mm512_range_ps(value.raw, as_floats(least_normal_).raw,
-                                     kGreaterMagnitudeWithFirstSign)};
+      const F32 held{
+          _mm512_range_ps(value.raw, as_floats(least_normal_).raw, kGreaterMagnitudeWithFirstSign)};
       const F32 binade = hn::And(held, hn::Set(kF32, -kInf));
       return as_bits(hn::MulAdd(binade, spread_, value));
     };
