@@ -23,14 +23,11 @@ class MinifloatEncoder {
 
   HWY_INLINE U8 nan_codes(const Block& x) const {
     if (nan_code_ == 0) return hn::Zero(kU8);
-    return with_signs(byte_splat(nan_code_), pack_signs(x));
+    return with_signs(byte_splat(nan_code_), x);
   }
 
   HWY_INLINE U8 operator()(const Block& x) const {
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-    if constexpr (kRounding == Rounding::Rint) return codes_by_signed_sums(x);
-#endif
-    return finish(join(round(x.a), round(x.b)), join(round(x.c), round(x.d)), pack_signs(x));
+    return with_signs(hn::Min(pack_unsigned(codes(x.a, x.b), codes(x.c, x.d)), overflow_code_), x);
   }
 
  private:
@@ -54,16 +51,10 @@ class MinifloatEncoder {
                       static_cast<uint16_t>(-(least_exponent << format.mantissa_bits)));
   }
 
-  /// The codes of two vectors of sums, shifted up. A magnitude too great for the format gets a code
-  /// too great for it.
-  HWY_INLINE I16 join(I32 a, I32 b) const {
-    return pack(weigh_halves(a, weights_), weigh_halves(b, weights_));
-  }
-
-  HWY_INLINE U8 finish(I16 first, I16 second, U8 signs) const {
-    const U8 codes =
-        pack_unsigned(hn::MulHigh(first, shift_down_), hn::MulHigh(second, shift_down_));
-    return with_signs(hn::Min(codes, overflow_code_), signs);
+  /// A magnitude too great for the format gets a code too great for it.
+  HWY_INLINE I16 codes(F32 a, F32 b) const {
+    return hn::MulHigh(pack(weigh_halves(round(a), weights_), weigh_halves(round(b), weights_)),
+                       shift_down_);
   }
 
   HWY_INLINE I32 round(F32 x) const {
@@ -83,27 +74,8 @@ class MinifloatEncoder {
     return hn::Add(as_bits(sum), hn::Sub(hn::Xor(went_up, sign), sign));
   }
 
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-  /// One instruction holds a magnitude at the least normal one and keeps its sign. The sum then has
-  /// that sign, which comes through `join` as the top bit.
-  HWY_INLINE U8 codes_by_signed_sums(const Block& x) const {
-    const auto sum = [&](F32 value) LOWCAST_INLINE_LAMBDA {
-      constexpr int kGreaterMagnitudeWithFirstSign = 3;
-      const F32 held{
-          _mm512_range_ps(value.raw, as_floats(least_normal_).raw, kGreaterMagnitudeWithFirstSign)};
-      const F32 binade = hn::And(held, hn::Set(kF32, -kInf));
-      return as_bits(hn::MulAdd(binade, spread_, value));
-    };
-    const I16 first = join(sum(x.a), sum(x.b));
-    const I16 second = join(sum(x.c), sum(x.d));
-    const I16 magnitude = hn::Set(kI16, 0x7FFF);
-    return finish(hn::And(first, magnitude), hn::And(second, magnitude),
-                  pack_signed(first, second));
-  }
-#endif
-
-  HWY_INLINE U8 with_signs(U8 codes, U8 signs) const {
-    const auto is_negative = greater(hn::Zero(kU8), signs);
+  HWY_INLINE U8 with_signs(U8 codes, const Block& x) const {
+    const auto is_negative = greater(hn::Zero(kU8), pack_signs(x));
     if constexpr (kHasMasks) return hn::IfThenElse(is_negative, hn::Add(codes, sign_bit_), codes);
     return hn::Or(codes, hn::IfThenElseZero(is_negative, sign_bit_));
   }
