@@ -78,7 +78,11 @@ def first_failure(folder: Path) -> str | None:
     subprocess.run(["cmake", "--build", folder, "--target", "lowcast_tests"], check=True)
     program = folder / "tests" / "cpp" / "lowcast_tests"
     run = subprocess.run([program, "--gtest_fail_fast"], capture_output=True, check=False)
-    return re.findall(rb"RUN +\] (.*)", run.stdout)[-1].decode() if run.returncode else None
+    if run.returncode == 0:
+        return None
+    # The tests after a failure are listed as run, though they are skipped. A crash ends the list.
+    until_failure = run.stdout.partition(b"[  FAILED  ]")[0]
+    return re.findall(rb"RUN +\] (.*)", until_failure)[-1].decode()
 
 
 def main(folder: Path) -> int:
