@@ -38,7 +38,6 @@ class Units {
         strips_(ceil_div(shape_.blocks_across(), blocks_per_strip_)) {}
 
   int64_t count() const { return shape_.matrices * shape_.blocks_down() * strips_; }
-  int64_t row_stride() const { return shape_.columns; }
 
   Unit operator[](int64_t index) const {
     const int64_t band = index / strips_;
@@ -129,7 +128,6 @@ class UnitEncoder {
       : kernels_(kernels), task_(task), traffic_(traffic), walker_(kernels, format()) {}
 
   void run(const Units& units, Span some) {
-    stride_ = units.row_stride();
     Unit next = units[some.begin];
     begin_measuring(next);
     for (int64_t row = 0; row < next.rows; row += kStackRows) measure_from(next, row);
@@ -153,6 +151,7 @@ class UnitEncoder {
   static constexpr bool kDivides = std::is_same_v<Rule, QuotientRule>;
 
   const FormatRow& format() const { return *task_.encoding.format; }
+  int64_t stride() const { return task_.shape.columns; }
   int64_t length() const { return task_.shape.block_columns; }
 
   void begin_measuring(const Unit& unit) {
@@ -161,8 +160,8 @@ class UnitEncoder {
   }
 
   void measure_from(const Unit& unit, int64_t row) {
-    const Stack x{task_.x + (unit.first_element + row * stride_),
-                  std::min(kStackRows, unit.rows - row), stride_};
+    const Stack x{task_.x + (unit.first_element + row * stride()),
+                  std::min(kStackRows, unit.rows - row), stride()};
     measure(kernels_, x, unit.columns, length(), blocks_.amax_bits.data());
   }
 
@@ -180,7 +179,7 @@ class UnitEncoder {
 
   /// What lies `distance` elements further on is fetched.
   void encode_row(const Unit& unit, int64_t row, int64_t distance) {
-    const int64_t start = unit.first_element + row * stride_;
+    const int64_t start = unit.first_element + row * stride();
     walker_.for_each_run({0, unit.columns}, [&](Span run, Operand<float> factor, Operand<float>) {
       const Span elements{start + run.begin, start + run.end};
       const Source x = task_.x + elements.begin;
@@ -202,7 +201,6 @@ class UnitEncoder {
   TrafficPlan traffic_;
   BlockWalker<float> walker_;
   int64_t walker_columns_ = 0;
-  int64_t stride_ = 0;
   bool is_lean_ = false;
   Blocks blocks_;
 };

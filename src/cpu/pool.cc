@@ -36,8 +36,8 @@ struct PieceLimit {
 };
 
 constexpr PieceLimit kPatchLimit{kLargestPatch, kLargestPatch};
-/// Four vectors are added at a time, so this is 64 terms in a row. Finishing a piece stalls the
-/// loads, so pieces are as long as that allows.
+/// Four vectors are added at a time, so this is 64 terms in a row. Finishing a piece is costly,
+/// so pieces are as long as that allows.
 constexpr int64_t kVectorsInARun = 256;
 constexpr int64_t kTallestGroup = 128;
 /// For windows whose rows are added first, and then their columns.

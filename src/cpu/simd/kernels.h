@@ -97,7 +97,6 @@ struct Stack {
   int64_t stride = 0;  ///< In elements.
 
   Source row(int64_t index) const { return first + index * stride; }
-  Stack operator+(int64_t columns) const { return {first + columns, rows, stride}; }
 };
 
 /// Each row of a Stack is a stream from memory, and often lies in the same cache sets.
