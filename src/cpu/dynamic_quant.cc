@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/backend.h"
+#include "cpu/scratch.h"
 #include "cpu/smoothed_input.h"
 #include "cpu/traffic.h"
 #include "format/reciprocal.h"
@@ -23,10 +24,10 @@ struct ColumnScales {
 /// The two passes over runs of elements. One for each thread.
 class Passes {
  public:
-  Passes(const Kernels& kernels, const DynamicQuantTask& task)
+  Passes(const Kernels& kernels, const DynamicQuantTask& task, std::span<float> room = {})
       : kernels_(kernels),
         task_(task),
-        input_(kernels, task),
+        input_(kernels, task, room),
         traffic_(task.x, task.matrices * task.rows * task.columns, *task.encoding.format) {}
 
   Range measure(Span span) {
@@ -239,8 +240,10 @@ class Strips {
 template <class Units>
 void run_whole_units(const Runtime& runtime, const DynamicQuantTask& task, const Units& units,
                      int64_t parts) {
+  const int64_t room = SmoothedInput::room_for(task);
+  const auto rooms = room > 0 ? Scratch<float>(runtime.scratch, parts * room) : Scratch<float>();
   runtime.for_each_part(parts, [&](int64_t part) {
-    Passes passes(*runtime.kernels, task);
+    Passes passes(*runtime.kernels, task, std::span(rooms.data() + part * room, room));
     typename Units::Ranges ranges;
     typename Units::Scales scales;
     const Span some = Span{0, units.count()}.piece(part, parts);

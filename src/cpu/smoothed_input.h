@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 
 #include "cpu/runtime.h"
 #include "task/dynamic_quant.h"
@@ -11,20 +12,33 @@ namespace lowcast::cpu {
 /// One for each thread.
 class SmoothedInput {
  public:
-  SmoothedInput(const Kernels& kernels, const DynamicQuantTask& task)
-      : kernels_(kernels), task_(task) {}
+  /// The floats that let a long row be multiplied once, though it is read twice, or 0 if none help.
+  /// They would overflow a small stack.
+  static int64_t room_for(const DynamicQuantTask& task) {
+    const bool helps = task.smooth && task.mode == QuantMode::PerToken && task.columns > kLength &&
+                       task.columns <= kLongestKept;
+    return helps ? 2 * ceil_div(task.columns, kMaxLanes) * kMaxLanes : 0;
+  }
+
+  /// With no `room`, long rows go in tiles.
+  SmoothedInput(const Kernels& kernels, const DynamicQuantTask& task, std::span<float> room)
+      : kernels_(kernels), task_(task) {
+    if (room.empty()) room = own_room_;
+    products_ = room.first(room.size() / 2);
+    factors_ = room.last(room.size() / 2);
+  }
+  SmoothedInput(const SmoothedInput&) = delete;
+  SmoothedInput& operator=(const SmoothedInput&) = delete;
 
   /// Calls `visit(run, values)` for consecutive runs that make up `span`.
   template <class Visit>
   void for_each_run(Span span, Visit visit) {
     if (!task_.smooth) return visit(span, task_.x + span.begin);
-    const int64_t length = span.size() <= kLongestKept ? span.size() : 2 * kTile;
-    span.for_each_tile(length, [&](Span tile) { visit(tile, read(tile)); });
+    span.for_each_tile(std::ssize(products_), [&](Span tile) { visit(tile, read(tile)); });
   }
 
  private:
-  /// A row of up to this many is multiplied once, though it is read twice. A longer one goes in
-  /// tiles that stay in the first-level cache.
+  static constexpr int64_t kLength = 2 * kTile;
   static constexpr int64_t kLongestKept = 8 * kTile;
 
   Source read(Span tile);
@@ -36,8 +50,9 @@ class SmoothedInput {
   Span products_span_{0, 0};
   Span factors_span_{0, 0};
   Source float_factors_;
-  alignas(64) std::array<float, kLongestKept> products_;
-  alignas(64) std::array<float, kLongestKept> factors_;
+  std::span<float> products_;
+  std::span<float> factors_;
+  alignas(64) std::array<float, 2 * kLength> own_room_;
 };
 
 }  // namespace lowcast::cpu

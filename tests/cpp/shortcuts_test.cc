@@ -155,9 +155,9 @@ TEST(Shortcuts, EveryCodeWithPowersOfTwoAndOneOtherScale) {
 
 TEST(Shortcuts, SmoothedRowsAroundTheLongestThatIsKept) {
   for (const int64_t columns : {4097, 16'384, 16'385}) {
-    const Array x = bell(BFloat16, {5, columns});
+    const Array x = bell(BFloat16, {33, columns});
     const Array factors = uniform(BFloat16, {2, columns}, -1, 3);
-    EXPECT_TRUE(agrees(dynamic_quant_of(x, {}, factors, int32s({2, 5}))));
+    EXPECT_TRUE(agrees_on_any_threads(dynamic_quant_of(x, {}, factors, int32s({2, 33}))));
   }
 }
 
