@@ -25,7 +25,7 @@ import numpy as np
 import checkpoint_data
 import lowcast
 import report
-from lowcast._sources import open_model
+from lowcast._files.model_files import open_model
 from timing import THREADS
 
 BUILD = Path(__file__).parents[1] / "build"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lowcast._safetensors import DTYPES, Spec, write_in_pieces
+from lowcast._files.safetensors import DTYPES, Spec, write_in_pieces
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -3,9 +3,10 @@
 import os
 from pathlib import Path
 
+from lowcast._files.atomic_write import atomic_write
+
 from . import _arrays, _core, _cuda
 from ._arrays import Array, TensorLike
-from ._atomic_write import atomic_write
 
 # No saved calibrator is this long, so a model's weights are refused without being read.
 _MAX_FILE_BYTES = 4 << 20

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lowcast import _safetensors
+from lowcast._files import safetensors
 
 VERSION = 1
 
@@ -36,12 +36,12 @@ def save(path: str | os.PathLike[str], stored: Stored) -> None:
         metadata["lowcast.block"] = ",".join(map(str, stored.block))
     if _is_channels_last(stored.codes):
         metadata["lowcast.layout"] = "channels_last"
-    _safetensors.write(path, arrays, metadata)
+    safetensors.write(path, arrays, metadata)
 
 
 def load(path: str | os.PathLike[str]) -> Stored:
     """Read the fields back. Whether they agree with each other is for the caller to check."""
-    header = _safetensors.read_header(path)
+    header = safetensors.read_header(path)
     try:
         _check_version(header.metadata.get("lowcast.version"))
         return _read_version_1(header)
@@ -62,7 +62,7 @@ def _check_version(text: str | None) -> None:
         raise ValueError(f"there is no format version {version}")
 
 
-def _read_version_1(header: _safetensors.Header) -> Stored:
+def _read_version_1(header: safetensors.Header) -> Stored:
     tensors, metadata = header.tensors, header.metadata
     if tensors.keys() - {"zero_point"} != {"codes", "scale"}:
         raise ValueError(

@@ -11,10 +11,11 @@ import atheris
 import numpy as np
 
 import lowcast
-from lowcast import _activation_scales, _parts, _safetensors, _storage
+from lowcast import _parts, _storage
+from lowcast._files import activation_scales, safetensors
 
 # Atheris's import hook does not see the modules of an editable install.
-for module in (_activation_scales, _parts, _safetensors, _storage):
+for module in (activation_scales, _parts, safetensors, _storage):
     for _, function in inspect.getmembers(module, inspect.isfunction):
         if function.__module__ == module.__name__:
             atheris.instrument_func(function)
@@ -41,8 +42,8 @@ def use_calibrator(calibrator, copy):
 
 
 def use_scales(scales, copy):
-    _activation_scales.write(copy, scales)
-    assert _activation_scales.read(copy) == scales
+    activation_scales.write(copy, scales)
+    assert activation_scales.read(copy) == scales
 
 
 def seed_tensors(path):
@@ -64,17 +65,17 @@ def seed_calibrators(path):
 
 
 def seed_scales(path):
-    layers = {"layers.0.up": _activation_scales.InputScales(0.03, 0.02, -12)}
-    scales = _activation_scales.ActivationScales("model", "ifmr", 64, layers)
-    yield _activation_scales.write(path, scales)
+    layers = {"layers.0.up": activation_scales.InputScales(0.03, 0.02, -12)}
+    scales = activation_scales.ActivationScales("model", "ifmr", 64, layers)
+    yield activation_scales.write(path, scales)
 
 
 # How to read a file, how to use what it gave, and how to write good files one after another.
 READERS = [
-    (_safetensors.read_header, use_safetensors, seed_tensors),
+    (safetensors.read_header, use_safetensors, seed_tensors),
     (lowcast.QuantizedTensor.load, use_tensor, seed_tensors),
     (lowcast.Calibrator.load, use_calibrator, seed_calibrators),
-    (_activation_scales.read, use_scales, seed_scales),
+    (activation_scales.read, use_scales, seed_scales),
 ]
 
 

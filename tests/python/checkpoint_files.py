@@ -7,9 +7,9 @@ import zlib
 
 import numpy as np
 
-from lowcast import _activation_scales, _safetensors
-from lowcast._activation_scales import ActivationScales, InputScales
-from lowcast._sources import open_model
+from lowcast._files import activation_scales, safetensors
+from lowcast._files.activation_scales import ActivationScales, InputScales
+from lowcast._files.model_files import open_model
 from support import normal
 
 SCHEMES = ["w8a8", "fp8", "fp8-block", "w4a16", "mxfp8", "mxfp4"]
@@ -55,7 +55,7 @@ def write_model(folder, tensors, shards=1, **config):
     files = files if shards > 1 else ["model.safetensors"]
     weight_map = {name: files[n % shards] for n, name in enumerate(tensors)}
     for file in files:
-        _safetensors.write(
+        safetensors.write(
             folder / file, {k: x for k, x in tensors.items() if weight_map[k] == file}
         )
     if shards > 1:
@@ -86,7 +86,7 @@ def write_calibration(path, ranges):
         low, high = min(low, 0), max(high, 0)
         scale = (high - low) / 255
         layers[name] = InputScales(max(-low, high) / 127, scale, -128 - round(low / scale))
-    _activation_scales.write(path, ActivationScales("a model", "minmax", 16, layers))
+    activation_scales.write(path, ActivationScales("a model", "minmax", 16, layers))
     return path
 
 

@@ -28,7 +28,7 @@ from checkpoint_files import (
     write_calibration,
     write_model,
 )
-from lowcast import _safetensors
+from lowcast._files import safetensors
 from lowcast.checkpoint import _plan, _values, dequantize, quantize
 from support import FLOAT_TYPES, assert_same_bits, normal, to_torch
 
@@ -450,7 +450,7 @@ def test_what_we_would_decode_wrongly_is_refused(convert, out, change, extra, ca
     change(settings, settings["config_groups"]["group_0"]["weights"])
     (out / "config.json").write_text(json.dumps(config))
     extra = {f"{DOWN_PROJ}.{key}": x for key, x in extra.items()}
-    _safetensors.write(out / "model.safetensors", read_tensors(out) | extra)
+    safetensors.write(out / "model.safetensors", read_tensors(out) | extra)
     with pytest.raises(ValueError, match=cause):
         decoded(out)
 

@@ -22,7 +22,7 @@ from checkpoint_files import (
     write_model,
     write_zeros,
 )
-from lowcast import _safetensors
+from lowcast._files import safetensors
 from lowcast.checkpoint import dequantize, quantize
 from support import output_of, run_python
 
@@ -290,7 +290,7 @@ def test_so_are_they_in_a_weight_that_is_only_copied_but_not_in_a_mask(dtype, va
 
 
 def test_a_dry_run_reads_only_headers_and_writes_nothing(source, expected, monkeypatch):
-    monkeypatch.setattr(_safetensors.Tensor, "_read", lambda *_: pytest.fail("a tensor was read"))
+    monkeypatch.setattr(safetensors.Tensor, "_read", lambda *_: pytest.fail("a tensor was read"))
     plan = quantize(source, "out", "w8a8", dry_run=True)
     assert (plan.written, plan.sqnr_db, left()) == (False, None, [])
     assert (plan.output_bytes, plan.kept) == (expected[0].output_bytes, expected[0].kept)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import lowcast
-from lowcast import _safetensors
+from lowcast._files import safetensors
 
 MATRIX = np.random.default_rng(0).standard_normal((8, 16)).astype(np.float32)
 
@@ -20,7 +20,7 @@ MATRIX = np.random.default_rng(0).standard_normal((8, 16)).astype(np.float32)
 @pytest.fixture
 def run(tmp_path):
     """Run the command in a folder with a small model, and with an empty hub cache."""
-    _safetensors.write(tmp_path / "model.safetensors", {"模型": MATRIX})
+    safetensors.write(tmp_path / "model.safetensors", {"模型": MATRIX})
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -164,5 +164,5 @@ def test_a_downloaded_model_works_offline(run, tmp_path):
     (cache / "snapshots" / commit).mkdir(parents=True)
     (cache / "refs").mkdir()
     (cache / "refs" / "main").write_text(commit)
-    _safetensors.write(cache / "snapshots" / commit / "model.safetensors", {"cached": MATRIX})
+    safetensors.write(cache / "snapshots" / commit / "model.safetensors", {"cached": MATRIX})
     assert json.loads(run("compare", "org/model", "--json").stdout)["layers"][0]["name"] == "cached"

@@ -21,9 +21,9 @@ import torch
 import transformers
 
 import lowcast
-from lowcast import _activation_scales
 from lowcast._cli import calibration_model, calibration_text, main
 from lowcast._cli.calibration_damage import assess
+from lowcast._files import activation_scales
 
 WORDS = ["<s>", "</s>", "?", *(f"w{number}" for number in range(60)), "é", "user"]
 TINY = {"vocab_size": len(WORDS), "num_attention_heads": 2, "num_hidden_layers": 2}
@@ -77,7 +77,7 @@ def calibrate(llama, tmp_path, monkeypatch, capsys):
         out, err = capsys.readouterr()
         if not fails:
             assert status == 0, err
-            return _activation_scales.read("calibration.json"), out
+            return activation_scales.read("calibration.json"), out
         assert (status, out, sorted(tmp_path.iterdir())) == (1, "", before)
         assert re.fullmatch("lowcast: error: .*\n", err)
         return err

@@ -12,9 +12,10 @@ import pytest
 
 import checkpoint_files as files
 import lowcast
-from lowcast import _hub, _safetensors, checkpoint
+from lowcast import checkpoint
 from lowcast._cli import compare as compare_command
 from lowcast._cli import main
+from lowcast._files import hub, safetensors
 
 
 def weights(*shape):
@@ -30,7 +31,7 @@ def strict_json(text):
 @pytest.fixture
 def model(tmp_path):
     def write(tensors):
-        _safetensors.write(tmp_path / "model.safetensors", tensors)
+        safetensors.write(tmp_path / "model.safetensors", tensors)
         return str(tmp_path / "model.safetensors")
 
     return write
@@ -274,7 +275,7 @@ def test_ctrl_c_ends_quietly_and_keeps_the_old_plot(tmp_path, model, monkeypatch
 
 def test_distilgpt2_from_the_hub(output):
     try:
-        _hub.list_files("distilbert/distilgpt2")
+        hub.list_files("distilbert/distilgpt2")
     except ConnectionError as error:
         pytest.skip(str(error))
     result = strict_json(output("distilbert/distilgpt2", "--json"))

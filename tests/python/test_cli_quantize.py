@@ -18,8 +18,9 @@ from checkpoint_files import (
     write_calibration,
     write_model,
 )
-from lowcast import _hub, checkpoint
+from lowcast import checkpoint
 from lowcast._cli import conversion, main
+from lowcast._files import hub
 from support import run_python
 
 
@@ -144,9 +145,9 @@ def test_the_plan_of_a_hub_model_comes_before_its_download(source, monkeypatch):
         data = (source / name).read_bytes()
         return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
 
-    monkeypatch.setattr(_hub, "list_files", lambda _: [path.name for path in source.iterdir()])
-    monkeypatch.setattr(_hub, "download", lambda _, name: events.append(name) or source / name)
-    monkeypatch.setattr(_hub, "fetch_header", fetch_header)
+    monkeypatch.setattr(hub, "list_files", lambda _: [path.name for path in source.iterdir()])
+    monkeypatch.setattr(hub, "download", lambda _, name: events.append(name) or source / name)
+    monkeypatch.setattr(hub, "fetch_header", fetch_header)
     checkpoint.quantize("org/model", "out", "w8a8", on_plan=lambda _: events.append("plan"))
     assert set(events[: events.index("plan")]) == {INDEX, "config.json"}
     assert "pytorch_model.bin" not in events
@@ -156,7 +157,7 @@ def test_the_plan_of_a_hub_model_comes_before_its_download(source, monkeypatch):
 
 def test_flan_t5_from_the_hub(run):
     try:
-        _hub.list_files("google/flan-t5-small")
+        hub.list_files("google/flan-t5-small")
     except ConnectionError as error:
         pytest.skip(str(error))
     plan = json.loads(run("quantize google/flan-t5-small out --scheme w8a8 --dry-run --json").out)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import safetensors
 
-from lowcast import _safetensors
-from lowcast._atomic_write import atomic_write
+from lowcast._files import safetensors as _safetensors
+from lowcast._files.atomic_write import atomic_write
 
 SHAPES = [(), (0,), (3, 0, 2), (5,), (3, 7), (2, 3, 4)]
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from lowcast import _hub
-from lowcast._sources import open_model
+from lowcast._files import hub
+from lowcast._files.model_files import open_model
 
 MATRIX = np.arange(24, dtype=np.float32).reshape(4, 6)
 INDEX = "model.safetensors.index.json"
@@ -33,7 +33,7 @@ def names(model):
 
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch):
-    monkeypatch.setattr(_hub, "list_files", lambda name: pytest.fail(f"asked the hub for {name}"))
+    monkeypatch.setattr(hub, "list_files", lambda name: pytest.fail(f"asked the hub for {name}"))
 
 
 @pytest.mark.parametrize("dtype", ["<f2", ">f2", "<f4", ">f4", "<f8", ">f8"])
@@ -150,7 +150,7 @@ def test_only_the_needed_files_are_downloaded(tmp_path, monkeypatch):
         downloads.append(f"{model_id}/{name}")
         return tmp_path / name
 
-    monkeypatch.setattr(_hub, "list_files", lambda _: list(files))
-    monkeypatch.setattr(_hub, "download", download)
+    monkeypatch.setattr(hub, "list_files", lambda _: list(files))
+    monkeypatch.setattr(hub, "download", download)
     assert names(open_model("org/m")) == ["a", "b"]
     assert downloads == [f"org/m/{INDEX}", "org/m/1.safetensors", "org/m/2.safetensors"]

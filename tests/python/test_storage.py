@@ -6,7 +6,8 @@ import pytest
 import safetensors.numpy
 
 import lowcast
-from lowcast import _safetensors, _storage
+from lowcast import _storage
+from lowcast._files import safetensors as _safetensors
 from lowcast._storage import Stored
 
 ONE = np.ones(1, np.float32)

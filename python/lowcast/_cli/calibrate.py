@@ -17,12 +17,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.table import Table
 
 import lowcast
-from lowcast import _activation_scales
 from lowcast._arrays import Array
 from lowcast._cli import calibration_plot, plot, terminal
 from lowcast._cli.calibration_damage import BULK, Layer, assess
 from lowcast._cli.calibration_text import read_documents
 from lowcast._cli.terminal import counted, decibels, printable
+from lowcast._files import activation_scales
 
 SUMMARY = "choose static int8 scales for a model's activations"
 
@@ -85,9 +85,9 @@ def run(arguments: argparse.Namespace) -> None:
         if not layers:
             raise ValueError(f"{arguments.model}: the text reached no Linear layer")
         scales = {layer.name: layer.scales for layer in layers}
-        _activation_scales.write(
+        activation_scales.write(
             arguments.output,
-            _activation_scales.ActivationScales(arguments.model, arguments.method, tokens, scales),
+            activation_scales.ActivationScales(arguments.model, arguments.method, tokens, scales),
         )
         layers.sort(key=lambda layer: layer.symmetric.worst_db)
         if render:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import lowcast
-from lowcast._activation_scales import InputScales
 from lowcast._arrays import Array
+from lowcast._files.activation_scales import InputScales
 from lowcast._sqnr import sqnr_db
 
 # A few huge values can hold nearly all of the signal, and hide that the rest is lost.

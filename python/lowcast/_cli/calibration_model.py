@@ -10,9 +10,10 @@ import numpy as np
 import torch
 import transformers
 
-from lowcast import Calibrator, _hub
+from lowcast import Calibrator
 from lowcast._arrays import Array
 from lowcast._cli.calibration_text import Document
+from lowcast._files import hub
 from lowcast._observe import is_conv1d, observe_inputs
 
 # A tokenizer needs many times the memory of its text, and a whole corpus may be one line.
@@ -30,7 +31,7 @@ class TextModel:
         if Path(source).is_dir() and not Path(source, "config.json").is_file():
             raise FileNotFoundError(f"{source}: the folder has no config.json")
         if not Path(source).is_dir() and _is_uncached(source):
-            _hub.list_files(source)  # Says why, if the hub has no such model to give.
+            hub.list_files(source)  # Says why, if the hub has no such model to give.
         with self._explained("read its configuration"):
             self._config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if getattr(self._config, "quantization_config", None):
@@ -137,11 +138,11 @@ class TextModel:
         except MemoryError:
             raise
         except Exception as error:  # The types are those of whichever libraries the model uses.
-            raise ValueError(f"{self._source}: cannot {action}: {_hub._cause(error)}") from error
+            raise ValueError(f"{self._source}: cannot {action}: {hub._cause(error)}") from error
 
 
 def _is_uncached(model_id: str) -> bool:
     try:
-        return _hub.cached_folder(model_id) is None
+        return hub.cached_folder(model_id) is None
     except ValueError:
         raise FileNotFoundError(f"{model_id}: no such folder, and not a hub id") from None

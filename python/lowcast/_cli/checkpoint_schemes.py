@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 import lowcast
 from lowcast._cli.schemes import Scheme
-from lowcast._sources import Model, Tensor
+from lowcast._files.model_files import Model, Tensor
 from lowcast.checkpoint import _schemes
-from lowcast.checkpoint._plan import Options, plan_quantize
+from lowcast.checkpoint._options import Options
+from lowcast.checkpoint._plan import plan_quantize
 from lowcast.checkpoint._source import read_source
 from lowcast.checkpoint._values import Values
 

@@ -15,7 +15,7 @@ from lowcast._cli.checkpoint_schemes import as_checkpoint, checkpoint_schemes
 from lowcast._cli.measure import Comparison, Layer, measure
 from lowcast._cli.schemes import SCHEMES, Scheme
 from lowcast._cli.weights import LeftOut, Weight, find_weights
-from lowcast._sources import open_model
+from lowcast._files.model_files import open_model
 
 SUMMARY = "find out which formats a model survives"
 

@@ -7,7 +7,7 @@ import math
 import lowcast
 from lowcast._cli.measure import Comparison, Layer, Score
 from lowcast._cli.schemes import Scheme
-from lowcast._sources import Tensor
+from lowcast._files.model_files import Tensor
 
 
 def show(comparison: Comparison) -> None:

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lowcast._atomic_write import atomic_write
 from lowcast._cli.measure import Comparison
 from lowcast._cli.terminal import printable
+from lowcast._files.atomic_write import atomic_write
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

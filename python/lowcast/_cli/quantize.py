@@ -5,7 +5,7 @@ from functools import partial
 
 from lowcast import checkpoint
 from lowcast._cli import conversion
-from lowcast.checkpoint._plan import FORMATS
+from lowcast.checkpoint._options import FORMATS, LOADERS
 from lowcast.checkpoint._schemes import SCHEMES
 
 SUMMARY = "quantize a checkpoint for transformers, vLLM or vllm-ascend"
@@ -20,6 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=FORMATS,
         default=FORMATS[0],
         help="ascend is ModelSlim's, for w8a8 and w8a8-static (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--for",
+        dest="loader",
+        choices=LOADERS,
+        metavar="LOADER",
+        help=f"the only program that must load it rightly: {', '.join(LOADERS)} "
+        "(default: transformers and vllm, or vllm-ascend for --format ascend)",
     )
     conversion.add_group_size(parser)
     parser.add_argument(
@@ -44,5 +52,6 @@ def run(arguments: argparse.Namespace) -> None:
         group_size=arguments.group_size,
         ignore=arguments.ignore,
         calibration=arguments.calibration,
+        loader=arguments.loader,
     )
     conversion.run(convert, arguments)

@@ -11,7 +11,7 @@ from lowcast._cli import terminal
 from lowcast._cli.measure import Comparison, Layer
 from lowcast._cli.schemes import Scheme
 from lowcast._cli.terminal import counted, decibels, printable
-from lowcast._sources import Tensor
+from lowcast._files.model_files import Tensor
 
 _WORST_LAYERS = 5
 _WORST_LAYER_COLUMNS = {

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lowcast._sources import Tensor
-from lowcast.checkpoint._roles import natural_order
+from lowcast._files.model_files import Tensor
+from lowcast._models.roles import natural_order
 
 _FLOAT_DTYPES = ("float64", "float32", "float16", "bfloat16")
 _BIAS_OR_MASK = re.compile(r"(^|[._])(bias|mask)$")

@@ -16,17 +16,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import lowcast
-from lowcast import _activation_scales
-from lowcast._atomic_write import atomic_write
-from lowcast._sources import open_model
+from lowcast._files.atomic_write import atomic_write
+from lowcast._files.model_files import open_model
 from lowcast._sqnr import sqnr_db
-from lowcast.checkpoint import _modelslim
-from lowcast.checkpoint._destination import Destination
-from lowcast.checkpoint._plan import FORMATS, Options, Plan, plan_dequantize, plan_quantize
+from lowcast.checkpoint._options import read_options
+from lowcast.checkpoint._plan import Plan, plan_dequantize, plan_quantize
 from lowcast.checkpoint._report import Report
-from lowcast.checkpoint._schemes import find_scheme
+from lowcast.checkpoint._run.destination import Destination
+from lowcast.checkpoint._run.stream import Errors, write_shard
 from lowcast.checkpoint._source import CONFIG_FILE, Source, read_source
-from lowcast.checkpoint._stream import Errors, write_shard
 from lowcast.checkpoint._values import MODEL_DTYPES
 
 _Path = str | os.PathLike[str]
@@ -45,6 +43,7 @@ def quantize(
     group_size: int | None = None,
     ignore: str | Iterable[str] = (),
     calibration: _Path | None = None,
+    loader: str | None = None,
     force: bool = False,
     dry_run: bool = False,
     on_plan: _OnPlan | None = None,
@@ -60,30 +59,21 @@ def quantize(
         scheme: ``w8a8``, ``w8a8-static``, ``fp8``, ``fp8-block``, ``w4a16``, ``mxfp8`` or
             ``mxfp4``.
         format: ``compressed-tensors``, or ``ascend`` for ModelSlim's form of the two int8 schemes.
-        group_size: For ``w4a16``, the columns that share a scale. The default is 128.
+        group_size: For ``w4a16``, the columns that share a scale. The default is the largest of
+            128, 64 and 32 that fits the model.
         ignore: Modules to leave in float: parts of a name, with wildcards (``layers.0``,
             ``*.mlp.down_proj``), or ``re:`` and a regular expression.
         calibration: For ``w8a8-static``, the file that ``lowcast calibrate`` wrote.
+        loader: The program that will load the output: ``transformers``, ``vllm``, ``vllm-ascend``
+            or ``lowcast``. An output that it would run wrongly with no error is refused. By
+            default, both transformers and vLLM count, or vllm-ascend for the format ``ascend``.
         force: Replace an existing ``dst``, once the new one is complete.
         dry_run: Return the plan, having read only headers, and write nothing.
         on_plan: Called with the plan before any weight is downloaded or read.
         on_progress: Called with the bytes of the source that are done, and their total.
     """
-    found = find_scheme(scheme, group_size)
-    if format not in FORMATS:
-        raise ValueError(f"there is no format {format!r}; choose from {', '.join(FORMATS)}")
-    if format == _modelslim.NAME and scheme not in _modelslim.LABELS:
-        raise ValueError(f"the format {format} has {' and '.join(_modelslim.LABELS)}, not {scheme}")
-    if found.activations == "static" and calibration is None:
-        raise ValueError(f"{scheme} needs --calibration: the file that `lowcast calibrate` writes")
-    if found.activations != "static" and calibration is not None:
-        raise ValueError(f"a calibration file is for the scheme w8a8-static, not {scheme}")
-    options = Options(found, format, (ignore,) if isinstance(ignore, str) else tuple(ignore))
-    inputs = []
-    if calibration is not None:
-        scales = _activation_scales.read(calibration)
-        options = replace(options, calibration_file=os.fspath(calibration), calibration=scales)
-        inputs.append(Path(calibration))
+    options = read_options(scheme, format, group_size, ignore, loader, calibration)
+    inputs = [] if calibration is None else [Path(calibration)]
     conversion = _Conversion(
         src,
         Destination(os.fspath(dst), force),

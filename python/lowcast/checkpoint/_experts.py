@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from lowcast.checkpoint._roles import ROUTED_EXPERT, WEIGHT
+from lowcast._models.roles import ROUTED_EXPERT, WEIGHT
 from lowcast.checkpoint._source import Source
 from lowcast.checkpoint._values import MAX_COLUMNS, Joined, PartOfRow, Slice, Values
 

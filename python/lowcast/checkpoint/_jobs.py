@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 
 import lowcast
-from lowcast._safetensors import Spec
-from lowcast.checkpoint._roles import WEIGHT
+from lowcast._files.safetensors import Spec
+from lowcast._models.roles import WEIGHT
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._values import FLOAT32, FLOAT_DTYPES, Array, DType, Values
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from lowcast.checkpoint import _experts, _modelslim, _roles
+from lowcast._models import roles
+from lowcast.checkpoint import _experts
+from lowcast.checkpoint._formats import modelslim
 from lowcast.checkpoint._report import Loader
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._selection import Selection
@@ -21,10 +23,10 @@ _NEED_UNPACKED_WEIGHTS = frozenset(
 
 
 def loaders(source: Source, selection: Selection, scheme: Scheme, format: str) -> Iterator[Loader]:
-    if format == _modelslim.NAME:
+    if format == modelslim.NAME:
         yield Loader("transformers", False, False, "it does not know ModelSlim's format")
         yield Loader("vLLM", False, False, "it needs the vllm-ascend plugin for this format")
-        flags = f"--quantization ascend --dtype {_modelslim.loaded_dtype(source.dtype).name}"
+        flags = f"--quantization ascend --dtype {modelslim.loaded_dtype(source.dtype).name}"
         yield Loader("vllm-ascend", True, False, f"with {flags}")
         return
     experts = [values for values in selection.values if _is_expert(values)]
@@ -49,7 +51,7 @@ def loaders(source: Source, selection: Selection, scheme: Scheme, format: str) -
 
 def _is_expert(values: Values) -> bool:
     module, _, kind = values.name.rpartition(".")
-    return kind == "weight" and bool(_roles.ROUTED_EXPERT.match(module))
+    return kind == "weight" and bool(roles.ROUTED_EXPERT.match(module))
 
 
 def _transformers_fault(
@@ -80,18 +82,18 @@ def tensor_parallel_sizes(source: Source, selection: Selection, scheme: Scheme) 
     heads = attention_heads(source)
     key_heads = source.setting("num_key_value_heads", "num_kv_heads") or heads
     layers = {
-        (_roles.last_part(values.name.removesuffix(_roles.WEIGHT)), values.shape)
+        (roles.last_part(values.name.removesuffix(roles.WEIGHT)), values.shape)
         for values in selection.chosen
     }
 
     def fits(name: str, shape: tuple[int, ...], devices: int) -> bool:
-        if name in _roles.SPLIT_BY_COLUMNS:
+        if name in roles.SPLIT_BY_COLUMNS:
             return shape[1] % (devices * (scheme.block_columns or 1)) == 0
         if name in _KEY_OR_VALUE and key_heads:  # With more devices than heads, heads are copied.
             devices = min(devices, key_heads)
         if name == "gate_up_proj":  # Each half is divided on its own.
             devices *= 2 if devices > 1 else 1
-        return name not in _roles.SPLIT_BY_ROWS or shape[0] % (devices * scheme.block_rows) == 0
+        return name not in roles.SPLIT_BY_ROWS or shape[0] % (devices * scheme.block_rows) == 0
 
     return [
         devices

@@ -6,29 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowcast._activation_scales import ActivationScales, InputScales
-from lowcast.checkpoint import _compressed_tensors, _experts, _loaders, _modelslim, _roles, _static
+from lowcast._files.activation_scales import InputScales
+from lowcast._models import roles
+from lowcast._models.roles import WEIGHT, natural_order
+from lowcast.checkpoint import _experts, _loaders, _static
+from lowcast.checkpoint._formats import compressed_tensors, modelslim
 from lowcast.checkpoint._jobs import Copy, Job, Quantize
+from lowcast.checkpoint._options import Options
 from lowcast.checkpoint._report import Kept, Layer, Report
-from lowcast.checkpoint._roles import WEIGHT, natural_order
-from lowcast.checkpoint._schemes import SCHEMES, Scheme
+from lowcast.checkpoint._schemes import SCHEMES
 from lowcast.checkpoint._selection import Selection, select
 from lowcast.checkpoint._source import CONFIG_FILE, Source, nested_configs
 from lowcast.checkpoint._values import FLOAT32, FLOAT_DTYPES, DType, Values
 
-FORMATS = (_compressed_tensors.NAME, _modelslim.NAME)
-
 # A shard is what an interruption loses at most.
 _MAX_SHARD_BYTES = 5 * 10**9
-
-
-@dataclass(frozen=True)
-class Options:
-    scheme: Scheme
-    format: str = _compressed_tensors.NAME
-    ignore: tuple[str, ...] = ()
-    calibration_file: str = ""
-    calibration: ActivationScales | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +33,7 @@ class Plan:
 
 
 def plan_quantize(source: Source, destination: str, options: Options) -> Plan:
-    scheme, is_ascend = options.scheme, options.format == _modelslim.NAME
+    scheme, is_ascend = options.scheme, options.format == modelslim.NAME
     # There, loaders look for each expert on its own even if it is not quantized.
     split_float_experts = is_ascend or _experts.fused_only_type(source) == "llama4_text"
     selection = select(source, scheme, options.ignore, split_float_experts=split_float_experts)
@@ -53,9 +45,9 @@ def plan_quantize(source: Source, destination: str, options: Options) -> Plan:
         config["dtype"] = source.dtype.name
     documents: dict[str, Any] = {}
     if is_ascend:
-        documents[_modelslim.DESCRIPTION_FILE] = _modelslim.description(scheme, jobs)
+        documents[modelslim.DESCRIPTION_FILE] = modelslim.description(scheme, jobs)
     else:
-        config["quantization_config"] = _compressed_tensors.quantization_config(
+        config["quantization_config"] = compressed_tensors.quantization_config(
             scheme, _modules(selection.chosen), _float_modules(selection)
         )
     kept = [
@@ -66,7 +58,7 @@ def plan_quantize(source: Source, destination: str, options: Options) -> Plan:
     return _plan(
         source,
         jobs,
-        _modelslim.SHARD_STEM if is_ascend else "model",
+        modelslim.SHARD_STEM if is_ascend else "model",
         documents | {CONFIG_FILE: config},
         selection.chosen,
         destination=destination,
@@ -177,14 +169,12 @@ def _output_bytes(job: Job) -> int:
 
 
 def _jobs(source: Source, selection: Selection, options: Options) -> Iterator[Job]:
-    is_ascend = options.format == _modelslim.NAME
-    dtype = _modelslim.loaded_dtype(source.dtype) if is_ascend else source.dtype
+    is_ascend = options.format == modelslim.NAME
+    dtype = modelslim.loaded_dtype(source.dtype) if is_ascend else source.dtype
     scales: dict[str, InputScales] = {}
     if options.calibration is not None:
         # An expert sees too few tokens to be calibrated, and no loader takes a static one.
-        dense = [
-            name for name in _modules(selection.chosen) if not _roles.ROUTED_EXPERT.match(name)
-        ]
+        dense = [name for name in _modules(selection.chosen) if not roles.ROUTED_EXPERT.match(name)]
         scales = _static.input_scales(
             options.calibration_file, options.calibration, dense, _modules(selection.values), dtype
         )
@@ -204,12 +194,12 @@ def _quantize_job(
     scheme = options.scheme
     if scheme.activations == "static" and scales is None:
         scheme = SCHEMES["w8a8"]
-    if options.format == _compressed_tensors.NAME:
+    if options.format == compressed_tensors.NAME:
         input_scale = None if scales is None else scales.symmetric_scale
-        return _compressed_tensors.Linear(values, scheme, dtype, input_scale)
+        return compressed_tensors.Linear(values, scheme, dtype, input_scale)
     if scales is None:
-        return _modelslim.DynamicLinear(values, scheme, dtype)
-    return _modelslim.StaticLinear(values, scheme, dtype, scales.scale, scales.offset, bias)
+        return modelslim.DynamicLinear(values, scheme, dtype)
+    return modelslim.StaticLinear(values, scheme, dtype, scales.scale, scales.offset, bias)
 
 
 def _modules(tensors: Sequence[Values]) -> list[str]:
@@ -236,7 +226,7 @@ def _notes(source: Source, options: Options, selection: Selection) -> Iterator[s
             f"Input scales are from {calibration.model}, by {calibration.method} "
             f"over {calibration.tokens:,} tokens."
         )
-        if any(map(_roles.ROUTED_EXPERT.match, _modules(selection.chosen))):
+        if any(map(roles.ROUTED_EXPERT.match, _modules(selection.chosen))):
             yield "Routed experts scale their inputs per token, as in w8a8."
 
 

@@ -33,10 +33,13 @@ class Loader:
     """Whether a program takes this output."""
 
     name: str
-    loads: bool
+    loads: bool | None
+    """True if a plain load gives the right model, False if it does not, and None if untried."""
     tried: bool
     """True if the answer comes from running it on small models, False if from its source."""
     note: str = ""
+    usage: str = ""
+    """Python lines or a shell command that load it rightly, with MODEL for its folder or id."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Report:
     copied_files: tuple[str, ...]
     skipped_files: tuple[str, ...]
     notes: tuple[str, ...]
+    revision: str | None = None
+    """The commit of a model from the hub."""
     written: bool = False
     resumed_shards: int = 0
     sqnr_db: float | None = None

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lowcast.checkpoint import _experts, _roles
-from lowcast.checkpoint._roles import WEIGHT
+from lowcast._models import roles
+from lowcast._models.roles import WEIGHT
+from lowcast.checkpoint import _experts
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._source import Source
 from lowcast.checkpoint._values import FLOAT_DTYPES, MAX_COLUMNS, Values
@@ -66,13 +67,13 @@ def select(
 class _Judge:
     def __init__(self, scheme: Scheme, ignore: Sequence[str]) -> None:
         self._scheme = scheme
-        self._patterns = {pattern: _roles.compile_ignore(pattern) for pattern in ignore}
+        self._patterns = {pattern: roles.compile_ignore(pattern) for pattern in ignore}
         self._unused = dict.fromkeys(ignore)
         self._ignored("lm_head")  # It is right to name it, though a tied one is in no file.
 
     def by_name(self, module: str) -> Reason | None:
         pattern = self._ignored(module)
-        if rule := _roles.rule_for(module):
+        if rule := roles.rule_for(module):
             return Reason(rule.reason)
         return None if pattern is None else Reason(f"ignored by {pattern}")
 
@@ -82,11 +83,11 @@ class _Judge:
         causes: dict[str, Reason] = {}
         for name, reason in own.items():
             module = name.removesuffix(WEIGHT)
-            if name.endswith(WEIGHT) and _roles.is_projection(module):
-                text = f"fused with {_roles.last_part(module)}: {reason.text}"
-                causes.setdefault(_roles.fusion_key(module), reason._replace(text=text))
+            if name.endswith(WEIGHT) and roles.is_projection(module):
+                text = f"fused with {roles.last_part(module)}: {reason.text}"
+                causes.setdefault(roles.fusion_key(module), reason._replace(text=text))
         for values in tensors if causes else ():
-            if cause := causes.get(_roles.fusion_key(values.name.removesuffix(WEIGHT))):
+            if cause := causes.get(roles.fusion_key(values.name.removesuffix(WEIGHT))):
                 own.setdefault(values.name, cause)
         return own
 
@@ -110,8 +111,8 @@ class _Judge:
         if by_name:
             return by_name
         is_matrix = len(values.shape) == 2 and values.name.endswith(WEIGHT)
-        if not (is_matrix and _roles.is_projection(module)):
-            if _roles.is_embedding(module):
+        if not (is_matrix and roles.is_projection(module)):
+            if roles.is_embedding(module):
                 return Reason("embedding")
             return UNKNOWN if len(values.shape) == 2 else Reason("convolution, or not a matrix")
         if 0 in values.shape or values.shape[1] > MAX_COLUMNS:

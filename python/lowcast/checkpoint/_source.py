@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowcast._safetensors import Tensor
-from lowcast._sources import Model
-from lowcast.checkpoint import _compressed_tensors, _fp8, _modelslim
+from lowcast._files.model_files import Model
+from lowcast._files.safetensors import Tensor
+from lowcast.checkpoint._formats import compressed_tensors, fp8, modelslim
 from lowcast.checkpoint._values import MODEL_DTYPES, Decoded, DType, Stored, Values
 
 CONFIG_FILE = "config.json"
@@ -71,8 +71,8 @@ def read_source(name: str, model: Model) -> Source:
     config = _read_object(model.fetch(CONFIG_FILE))
     settings = [part.pop("quantization_config", None) for part in nested_configs(config)]
     description = None
-    if _modelslim.DESCRIPTION_FILE in model.other_files:
-        description = _read_object(model.fetch(_modelslim.DESCRIPTION_FILE))
+    if modelslim.DESCRIPTION_FILE in model.other_files:
+        description = _read_object(model.fetch(modelslim.DESCRIPTION_FILE))
 
     tensors = {tensor.name: tensor for tensor in model.tensors if isinstance(tensor, Tensor)}
     plain = dict(tensors)
@@ -84,7 +84,7 @@ def read_source(name: str, model: Model) -> Source:
     by_origin |= {values.origin.name: values for values in decoded}
     _refuse_stray_codes(plain)
 
-    others = [f for f in model.other_files if f not in (CONFIG_FILE, _modelslim.DESCRIPTION_FILE)]
+    others = [f for f in model.other_files if f not in (CONFIG_FILE, modelslim.DESCRIPTION_FILE)]
     return Source(
         name=name,
         config=config,
@@ -126,14 +126,14 @@ def _decode(
 ) -> tuple[str | None, list[Decoded]]:
     """Take the parts of quantized weights out of `tensors`, and name their format."""
     if description is not None:
-        return "ModelSlim", _modelslim.take_weights(name, description, tensors)
+        return "ModelSlim", modelslim.take_weights(name, description, tensors)
     if settings is None:
         return None, []
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     if method == "compressed-tensors":
-        return "compressed-tensors", _compressed_tensors.take_weights(name, settings, tensors)
+        return "compressed-tensors", compressed_tensors.take_weights(name, settings, tensors)
     if method == "fp8":
-        return "FP8", _fp8.take_weights(name, settings, tensors)
+        return "FP8", fp8.take_weights(name, settings, tensors)
     raise ValueError(
         f"{name}: quantized with the method {method!r}; lowcast reads float, fp8, "
         "compressed-tensors and ModelSlim checkpoints"

@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from lowcast._activation_scales import ActivationScales, InputScales
-from lowcast.checkpoint import _roles
+from lowcast._files.activation_scales import ActivationScales, InputScales
+from lowcast._models import roles
 from lowcast.checkpoint._values import DType
 
 _WRAPPERS = frozenset({"model", "language_model", "text_model", "llm"})
@@ -33,7 +33,7 @@ def input_scales(
     found = {module: calibration.layers[name] for module, name in names.items()}
     groups = defaultdict(list)
     for module in modules:
-        groups[_roles.fusion_key(module)].append(module)
+        groups[roles.fusion_key(module)].append(module)
     result: dict[str, InputScales] = {}
     for members in groups.values():
         merged = _covering([found[module] for module in members])
@@ -55,7 +55,7 @@ def _match(
     # A base model's names lack a prefix such as `bert` or `transformer`, on either side. Names
     # that are another module's, or a tower's, must not pass for that.
     claimed = set(map(_key, others))
-    spare = {k: v for k, v in by_key.items() if k not in claimed and not _roles.rule_for(v[0])}
+    spare = {k: v for k, v in by_key.items() if k not in claimed and not roles.rule_for(v[0])}
     shortened: dict[_Key, list[str]] = defaultdict(list)
     for key, names in spare.items():
         shortened[key[1:]] += names

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lowcast
-from lowcast._safetensors import DTYPES, Tensor
+from lowcast._files.safetensors import DTYPES, Tensor
 
 Array = NDArray[Any]
 DType = np.dtype[Any]

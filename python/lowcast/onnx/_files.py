@@ -14,7 +14,8 @@ from onnx.external_data_helper import (
     uses_external_data,
 )
 
-from .._atomic_write import atomic_write
+from lowcast._files.atomic_write import atomic_write
+
 from ._graphs import all_tensors
 
 # So that a runtime can map each tensor.

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lowcast import _safetensors
+from lowcast._files import safetensors
 
 _SUFFIX = ".safetensors"
 _INDEX_SUFFIX = ".safetensors.index.json"
@@ -120,16 +120,16 @@ def _open_folder(folder: Path) -> Model:
 
 
 def _open_hub(model_id: str, download: bool) -> Model:
-    from lowcast import _hub  # Slow to import, and of no use for local files.
+    from lowcast._files import hub  # Slow to import, and of no use for local files.
 
     try:
-        names = _hub.list_files(model_id)
+        names = hub.list_files(model_id)
     except ConnectionError:
-        if folder := _hub.cached_folder(model_id):
+        if folder := hub.cached_folder(model_id):
             return _open_folder(folder)
         raise
-    fetch_header = None if download else partial(_hub.fetch_header, model_id)
-    return _open_files(model_id, names, partial(_hub.download, model_id), fetch_header)
+    fetch_header = None if download else partial(hub.fetch_header, model_id)
+    return _open_files(model_id, names, partial(hub.download, model_id), fetch_header)
 
 
 def _open_files(
@@ -154,7 +154,7 @@ def _open_files(
         paths = {name: Path(source, name) for name in chosen}
         with ThreadPoolExecutor(_HEADER_REQUESTS) as pool:
             headers = pool.map(fetch_header, chosen)
-            shards = list(map(_safetensors.list_entries, paths.values(), headers))
+            shards = list(map(safetensors.list_entries, paths.values(), headers))
     indexed = {tensor: paths[name] for tensor, name in weight_map.items()}
     unread = [name for name in names if name.endswith(_SUFFIX) and name not in paths]
     others = [name for name in visible if name not in used and name not in paths]
@@ -198,14 +198,14 @@ def _read_index(path: Path) -> dict[str, str]:
     return weight_map
 
 
-def _read_tensors(path: Path) -> dict[str, _safetensors.Tensor]:
-    return _safetensors.read_header(path).tensors
+def _read_tensors(path: Path) -> dict[str, safetensors.Tensor]:
+    return safetensors.read_header(path).tensors
 
 
 def _list_tensors(
-    shards: Iterable[Mapping[str, _safetensors.Tensor]], indexed: dict[str, Path]
-) -> list[_safetensors.Tensor]:
-    tensors: dict[str, _safetensors.Tensor] = {}
+    shards: Iterable[Mapping[str, safetensors.Tensor]], indexed: dict[str, Path]
+) -> list[safetensors.Tensor]:
+    tensors: dict[str, safetensors.Tensor] = {}
     for shard in shards:
         for name, tensor in shard.items():
             path = tensor.path

@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowcast._atomic_write import atomic_write
-from lowcast._safetensors import unique_keys
+from lowcast._files.atomic_write import atomic_write
+from lowcast._files.safetensors import unique_keys
 
 VERSION = 1
 

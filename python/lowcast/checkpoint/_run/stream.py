@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import lowcast
-from lowcast import _safetensors
+from lowcast._files import safetensors
 from lowcast.checkpoint._jobs import Job, Quantize
 
 # For each quantized module, the sums of its squared weights and of their squared errors.
@@ -43,7 +43,7 @@ def write_shard(path: Path, jobs: Sequence[Job], advance: Callable[[int], None])
         size, rows = job.values.stored_bytes, job.values.rows
         advance(size * stop // rows - size * start // rows)
 
-    with _safetensors.write_in_pieces(path, specs, {"format": "pt"}) as writer:
+    with safetensors.write_in_pieces(path, specs, {"format": "pt"}) as writer:
         pool = ThreadPoolExecutor(workers)
         try:
             for job in jobs:

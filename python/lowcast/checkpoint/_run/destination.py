@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lowcast._atomic_write import atomic_write
-from lowcast.checkpoint._stream import Errors
+from lowcast._files.atomic_write import atomic_write
+from lowcast.checkpoint._run.stream import Errors
 
 _SUFFIX = ".lowcast-partial"
 _RECORD_VERSION = 1

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import lowcast
-from lowcast._safetensors import DTYPES, Spec, Tensor
-from lowcast.checkpoint import _roles
+from lowcast._files.safetensors import DTYPES, Spec, Tensor
+from lowcast._models import roles
 from lowcast.checkpoint._jobs import Quantize, nonzero_scale
 from lowcast.checkpoint._schemes import SCHEMES, Scheme
 from lowcast.checkpoint._values import (
@@ -82,7 +82,7 @@ def quantization_config(
 ) -> dict[str, Any]:
     """The entry for config.json, given the modules that are and are not quantized."""
     groups = {"group_0": _group(scheme, "Linear")}
-    if scheme.activations == "static" and any(map(_roles.ROUTED_EXPERT.match, quantized)):
+    if scheme.activations == "static" and any(map(roles.ROUTED_EXPERT.match, quantized)):
         # Loaders prefer a match by name to one by class.
         groups["group_1"] = _group(SCHEMES["w8a8"], r"re:.*\.experts\.\d+\.\w+$")
     return {
@@ -127,18 +127,18 @@ def _ignore_patterns(quantized: Sequence[str], in_float: Iterable[str]) -> Itera
     A Linear that they missed would load without an error, and compute nonsense.
     """
     yield "lm_head"
-    yield f"re:{_roles.HEAD.pattern.pattern}"
+    yield f"re:{roles.HEAD.pattern.pattern}"
     in_float = list(in_float)
     wanted = {ending for module in in_float for ending in _endings(module)}
     taken = {ending for module in quantized for ending in _endings(module) if ending in wanted}
-    quantized_experts = set(map(_roles.fusion_key, quantized))
+    quantized_experts = set(map(roles.fusion_key, quantized))
     taken_by_experts = {ending for key in quantized_experts for ending in _endings(key)}
     for module in in_float:
-        if rule := _roles.rule_for(module):
+        if rule := roles.rule_for(module):
             yield f"re:{rule.pattern.pattern}"
             continue
         name, others, children = module, taken, ""
-        if expert := _roles.ROUTED_EXPERT.match(module):
+        if expert := roles.ROUTED_EXPERT.match(module):
             name, others, children = expert[1], taken_by_experts, r"(\..*)?"
         ending = next((ending for ending in _endings(name) if ending not in others), None)
         start, end = (r"(.*\.)?", ending) if ending else ("", name)
@@ -174,7 +174,7 @@ def take_weights(
                 shape = parts.get("weight_shape") if format == "int4" else None
                 check = partial(_check_shape, codes, shape) if shape else None
                 ordered = [parts.pop(key), scale, *parts.values()]
-                weights.append(Decoded(module + _roles.WEIGHT, ordered, format, block, check))
+                weights.append(Decoded(module + roles.WEIGHT, ordered, format, block, check))
                 break
         else:
             raise ValueError(f"{scale.path}: tensor {scale.name!r} has no quantized weight")

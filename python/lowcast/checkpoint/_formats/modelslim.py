@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import lowcast
-from lowcast._safetensors import DTYPES, Spec, Tensor
+from lowcast._files.safetensors import DTYPES, Spec, Tensor
+from lowcast._models.roles import WEIGHT
 from lowcast.checkpoint._jobs import Job, Quantize, nonzero_scale
-from lowcast.checkpoint._roles import WEIGHT
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._values import FLOAT32, Array, Decoded, DType, Values
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lowcast._safetensors import Tensor
+from lowcast._files.safetensors import Tensor
 from lowcast.checkpoint._values import Decoded, block_of
 
 _FORMATS = ("float8_e4m3fn", "float8_e5m2")

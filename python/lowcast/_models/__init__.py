@@ -1,0 +1,1 @@
+"""What lowcast knows of model families and their loaders."""

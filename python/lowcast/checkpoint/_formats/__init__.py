@@ -1,0 +1,1 @@
+"""The layouts of quantized checkpoints, a file for each."""

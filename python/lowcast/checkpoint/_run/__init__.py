@@ -1,0 +1,1 @@
+"""Carries a plan out, and takes it up again after an interruption."""
