@@ -124,10 +124,11 @@ def test_arguments_that_a_node_would_misread_are_refused(tmp_path, call, message
         export(call, [X], tmp_path / "model.onnx", dynamo=False)
 
 
-def test_an_exporter_is_not_imported_until_it_is_used():
+def test_lowcast_torch_imports_no_exporter_and_nothing_that_builds_on_it():
     source = """
         import sys
         import lowcast.torch
-        print(sorted({"onnx", "onnxscript", "onnxruntime"} & set(sys.modules)))
+        unwanted = {"onnx", "onnxscript", "onnxruntime", "lowcast.onnx", "lowcast.npu"}
+        print(sorted(unwanted & set(sys.modules)))
     """
     assert output_of(source) == "[]"

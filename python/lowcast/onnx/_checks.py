@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto, TensorProto, numpy_helper
 
-from ._nodes import MAX_RANK, SCHEMAS, Attributes, read_attributes, result_type, source_type
-from ._types import CODES_PER_WORD, AscendType, Value, type_name
+from lowcast._ascend.dtype_numbers import CODES_PER_WORD, AscendType
+from lowcast._ascend.node_schemas import SCHEMAS
+
+from ._nodes import MAX_RANK, Attributes, read_attributes, result_type, source_type
+from ._types import Value, type_name
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _INDICES = (TensorProto.INT32, TensorProto.INT64)

@@ -4,9 +4,9 @@ import numpy as np
 from onnx import TensorProto
 
 import lowcast
+from lowcast._ascend.dtype_numbers import CODES_PER_WORD, AscendType
 
 from ._builder import Builder
-from ._types import CODES_PER_WORD, AscendType
 
 _NIBBLE_WEIGHTS = 16 ** np.arange(CODES_PER_WORD)
 _GREATEST_FLOAT_IN_INT32 = float(2**31 - 128)

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper, version_converter
 
+from lowcast._ascend.node_schemas import DOMAIN
+
 from ._functions import inline
 from ._graphs import WORKING_DOMAIN, all_nodes, all_tensors, register_schemas
-from ._nodes import DEFAULT_DOMAINS, DOMAIN, is_npu_node
+from ._nodes import DEFAULT_DOMAINS, is_npu_node
 
 # Smaller tensors stay, since shape inference and the checks on group_index read them.
 _LEAST_DETACHED_SIZE = 2048

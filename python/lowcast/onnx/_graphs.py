@@ -10,7 +10,9 @@ import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
 from onnx.defs import OpSchema
 
-from ._nodes import SCHEMAS, describe_outputs, read_attributes, shaping_input
+from lowcast._ascend.node_schemas import SCHEMAS
+
+from ._nodes import describe_outputs, read_attributes, shaping_input
 from ._types import Value
 
 # ONNX's registry is the whole process's, so our schemas go in a domain that no model uses.

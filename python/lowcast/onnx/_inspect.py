@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 
 from onnx import ModelProto, NodeProto
 
+from lowcast._ascend.dtype_numbers import AscendType
+from lowcast._ascend.node_schemas import SCHEMAS, ascend_warning
+
 from ._checks import read_node
 from ._draft import Draft, is_pending
 from ._graphs import scopes
 from ._lower import needed_opset, standard_form
-from ._nodes import SCHEMAS, ascend_warning
-from ._types import AscendType, Value
+from ._types import Value
 
 
 @dataclass

@@ -1,92 +1,22 @@
-"""The six nodes: their inputs, their attributes, and the types and shapes of their outputs."""
+"""Reads the attributes of the six nodes, and finds the types and shapes of their outputs."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 import lowcast
+from lowcast._ascend.dtype_numbers import CODES_PER_WORD, AscendType
+from lowcast._ascend.node_schemas import DOMAIN, FLOAT8_TYPES, SCHEMAS, Attribute
 
-from ._types import CODES_PER_WORD, AscendType, Extent, Value, type_name
+from ._types import Extent, Value, type_name
 
 MAX_RANK = 8
-DOMAIN = "npu"
 DEFAULT_DOMAINS = ("", "ai.onnx")
 
 Attributes = dict[str, Any]
 Shape = tuple[Extent, ...] | None
-
-_T = AscendType
-_FLOAT8 = (_T.hifloat8, _T.float8_e5m2, _T.float8_e4m3fn)
-_CODES = (_T.int8, _T.int32, _T.int4, *_FLOAT8)
-
-
-@dataclass(frozen=True)
-class Attribute:
-    kind: type
-    default: object = None
-    """None for one that is required."""
-    choices: tuple[AscendType, ...] = ()
-
-
-@dataclass(frozen=True)
-class Schema:
-    required: tuple[str, ...]
-    optional: tuple[str, ...]
-    outputs: int
-    attributes: Mapping[str, Attribute]
-
-
-_DST_TYPE = {"dst_type": Attribute(int, _T.int8, _CODES)}
-_IFMR_FLOATS = ("min_percentile", "max_percentile", "search_start", "search_end", "search_step")
-
-SCHEMAS = {
-    "NPUDynamicQuant": Schema(("x",), ("smooth_scales", "group_index"), 2, _DST_TYPE),
-    "NPUDynamicQuantV2": Schema(
-        ("x",),
-        ("smooth_scales", "group_index"),
-        3,
-        _DST_TYPE
-        | {
-            "is_symmetrical": Attribute(bool, False),
-            "quant_mode": Attribute(str, "pertoken"),
-            "dst_type_max": Attribute(float, 0.0),
-        },
-    ),
-    "NPUIfmr": Schema(
-        ("data", "data_min", "data_max", "cumsum"),
-        (),
-        2,
-        dict.fromkeys(_IFMR_FLOATS, Attribute(float)) | {"with_offset": Attribute(bool)},
-    ),
-    "NPUQuantize": Schema(
-        ("x", "scales"),
-        ("zero_points",),
-        1,
-        {
-            "dtype": Attribute(int, None, (_T.int8, _T.int32, _T.uint8, _T.int4, *_FLOAT8)),
-            "axis": Attribute(int, 1),
-            "div_mode": Attribute(bool, True),
-        },
-    ),
-    "NPUAntiQuant": Schema(
-        ("x", "scale"),
-        ("offset",),
-        1,
-        {
-            "dst_dtype": Attribute(int, _T.float16, (_T.float32, _T.float16, _T.bfloat16)),
-            "src_dtype": Attribute(int, _T.int8, _CODES),
-        },
-    ),
-    "NPUGroupQuant": Schema(
-        ("x", "scale", "group_index"),
-        ("offset",),
-        1,
-        {"dst_type": Attribute(int, _T.int8, (_T.int8, _T.int32, _T.int4))},
-    ),
-}
 
 
 def is_npu_node(node: NodeProto) -> bool:
@@ -149,39 +79,27 @@ def _read(name: str, attribute: Attribute, written: AttributeProto | None) -> ob
     return float(str(np.float32(value))) if attribute.kind is float else attribute.kind(value)
 
 
-def ascend_warning(op_type: str, attributes: Mapping[str, object]) -> str | None:
-    """Ascend's parser ignores the attributes of the two dynamic nodes."""
-    if not op_type.startswith("NPUDynamicQuant"):
-        return None
-    changed = [
-        f"{name}={int(value) if isinstance(value, int) else value}"
-        for name, value in attributes.items()
-        if value != SCHEMAS[op_type].attributes[name].default
-    ]
-    if not changed:
-        return None
-    return f"lowcast honours {', '.join(changed)}, but Ascend's parser ignores these attributes"
-
-
 def result_type(op_type: str, attributes: Attributes) -> AscendType:
     """The type of the first output. Most nodes name packed int4 by the int32 that holds it, too."""
     if op_type == "NPUIfmr":
-        return _T.float32
+        return AscendType.float32
     name = {"NPUQuantize": "dtype", "NPUAntiQuant": "dst_dtype"}.get(op_type, "dst_type")
     result: AscendType = attributes[name]
-    return _T.int4 if result == _T.int32 and not attributes.get("div_mode") else result
+    return (
+        AscendType.int4 if result == AscendType.int32 and not attributes.get("div_mode") else result
+    )
 
 
 def source_type(x: Value, attributes: Attributes) -> AscendType:
     """The format of NPUAntiQuant's x: its type says it, and a src_dtype but int8 has to agree."""
-    by_element = {kind.element: kind for kind in (_T.int8, _T.int4, *_FLOAT8)}
+    by_element = {kind.element: kind for kind in (AscendType.int8, AscendType.int4, *FLOAT8_TYPES)}
     if x.element not in by_element:
         raise ValueError(
             "x must be int8, int32 (packed int4), uint8 (hifloat8) or FP8, "
             f"not {type_name(x.element)}"
         )
     declared = by_element[attributes["src_dtype"].element]
-    if declared not in (_T.int8, by_element[x.element]):
+    if declared not in (AscendType.int8, by_element[x.element]):
         raise ValueError(f"src_dtype means {declared.name}, but x is {type_name(x.element)}")
     return by_element[x.element]
 
@@ -196,7 +114,7 @@ def describe_outputs(op_type: str, attributes: Attributes, x: Value) -> list[tup
     first = rest = x.shape
     if x.shape:
         width = x.extent(-1)
-        if result == _T.int4:
+        if result == AscendType.int4:
             first = (*x.shape[:-1], width and width // CODES_PER_WORD)
         elif op_type == "NPUAntiQuant" and x.element in (0, TensorProto.INT32):
             first = (*x.shape[:-1], width and width * CODES_PER_WORD if x.element else None)

@@ -9,12 +9,13 @@ import numpy as np
 from onnx import TensorProto
 
 import lowcast
+from lowcast._ascend.dtype_numbers import AscendType
 
 from ._builder import END, Builder
 from ._checks import NpuNode
 from ._codecs import decode, encode
 from ._nodes import source_type
-from ._types import AscendType, Value
+from ._types import Value
 
 _NAN = math.nan
 _NO_GROUP = 2**30

@@ -1,36 +1,11 @@
-"""Ascend's type numbers, and what is known of a tensor in a graph."""
+"""What is known of a tensor in a graph."""
 
-import enum
 import math
 from dataclasses import dataclass
 
 from onnx import TensorProto, TypeProto
 
 Extent = int | str | None
-
-
-class AscendType(enum.IntEnum):
-    """The values of the nodes' type attributes. They are not ONNX's numbers."""
-
-    float32 = 0
-    float16 = 1
-    int8 = 2
-    int32 = 3
-    uint8 = 4
-    bfloat16 = 27
-    int4 = 29
-    hifloat8 = 34
-    float8_e5m2 = 35
-    float8_e4m3fn = 36
-
-    @property
-    def element(self) -> int:
-        """ONNX's type for such a tensor. int4 is packed eight to an int32."""
-        names = {"float32": "FLOAT", "int4": "INT32", "hifloat8": "UINT8"}
-        return int(getattr(TensorProto, names.get(self.name, self.name.replace("_", "").upper())))
-
-
-CODES_PER_WORD = 8
 
 
 def type_name(element: int) -> str:

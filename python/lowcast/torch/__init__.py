@@ -6,7 +6,7 @@ The first import compiles a small extension against the installed torch, and cac
 from . import _library  # noqa: F401  # First, since it explains a missing or old torch.
 
 # isort: split
-from ..onnx import _export
+from .._ascend import export as _export
 from . import _autograd, _fakes  # noqa: F401
 from ._conversion import from_torch, to_torch
 from ._distributed import merge_across_processes

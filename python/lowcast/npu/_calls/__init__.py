@@ -5,13 +5,13 @@ The arithmetic is ``lowcast.torch``'s. These modules add the device's rules and 
 
 from typing import NoReturn
 
-from lowcast.onnx import _export
+from lowcast._ascend import export
+from lowcast._ascend.dtype_numbers import TORCH_NPU_CODES
 
 from . import casts, dynamic, matmul, microscaling, static  # noqa: F401 (they register)
-from .dtypes import CODES
 from .registry import OPERATORS
 
-_export.register("npu")
+export.register("npu")
 
 
 def npu_fusion_attention(*args: object, **kwargs: object) -> NoReturn:
@@ -22,7 +22,7 @@ def npu_fusion_attention(*args: object, **kwargs: object) -> NoReturn:
 def exports() -> dict[str, object]:
     """The public names that ``torch_npu`` takes from here."""
     return {
-        **CODES,
+        **TORCH_NPU_CODES,
         **OPERATORS,
         "Format": casts.Format,
         "npu_fusion_attention": npu_fusion_attention,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import lowcast.torch as ops
+from lowcast._ascend.dtype_numbers import name_of
 
 from . import dtypes, rules
 from .dtypes import FLOAT4, FLOAT8, HIFLOAT8, INT4
@@ -23,7 +24,7 @@ _PLAIN = [
 @operator("(Tensor self, int dtype, int? input_dtype=None) -> Tensor")
 def npu_dtype_cast(self: Tensor, dtype: int, input_dtype: int | None = None) -> Tensor:
     values, source = dtypes.typed("input_dtype", self, input_dtype)
-    target = dtypes.name_of(dtype)
+    target = name_of(dtype)
     if target == "float8_e8m0fnu":
         rules.lacking("casts with dtype=float8_e8m0fnu")
     rules.one_of("dtype", target, [*_PLAIN, *_ENCODED])

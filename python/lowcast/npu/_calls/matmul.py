@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import lowcast.torch as ops
+from lowcast._ascend.dtype_numbers import name_of
 
 from . import dtypes, rules
 from .dtypes import FLOAT4, FLOAT8, HIFLOAT8, INT4
@@ -122,8 +123,8 @@ def _check_own_dtype(name: str, scale: Tensor | None, code: int | None) -> None:
 
 
 def _operand(name: str, tensor: Tensor, code: int | None) -> tuple[Tensor, str]:
-    if code is not None and dtypes.name_of(code) in INT4 | FLOAT4:
-        rules.lacking(f"4-bit operands, such as {name}_dtype={dtypes.name_of(code)}")
+    if code is not None and name_of(code) in INT4 | FLOAT4:
+        rules.lacking(f"4-bit operands, such as {name}_dtype={name_of(code)}")
     codes, held = dtypes.typed(f"{name}_dtype", tensor, code)
     if held == "int32" or held in FLOAT4:
         rules.lacking(f"4-bit operands, such as {name} packed in {held}")
@@ -144,8 +145,8 @@ def _check_shapes(x1: Tensor, x2: Tensor) -> None:
 def _output_dtype(code: int | None, operands: str) -> torch.dtype:
     if code is None:
         return torch.int8
-    if operands != "int8" and dtypes.name_of(code) in _FLOAT_OPERANDS:
-        rules.lacking(f"output_dtype={dtypes.name_of(code)}")
+    if operands != "int8" and name_of(code) in _FLOAT_OPERANDS:
+        rules.lacking(f"output_dtype={name_of(code)}")
     allowed = ["int8", "float16", "bfloat16", "int32" if operands == "int8" else "float32"]
     return dtypes.torch_dtype("output_dtype", code, allowed, f"for {operands} operands")
 

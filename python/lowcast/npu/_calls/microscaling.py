@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 import lowcast.torch as ops
+from lowcast._ascend.dtype_numbers import TORCH_NPU_CODES, name_of
 
 from . import dtypes, rules
-from .dtypes import CODES, FLOAT4, FLOAT8
+from .dtypes import FLOAT4, FLOAT8
 from .registry import operator
 
 _STANDARD_BLOCK_SIZE = 32
@@ -81,11 +82,11 @@ def npu_anti_mx_quant(
     if dst_type is not None:
         dtype = dtypes.torch_dtype("dst_type", dst_type, ["float32", "float16", "bfloat16"])
     if src_type is None:  # Not the schema's default: the real package has two.
-        src_type = CODES["float4_e2m1fn_x2"]
+        src_type = TORCH_NPU_CODES["float4_e2m1fn_x2"]
     format = dtypes.format_of("src_type", src_type, FLOAT8 | FLOAT4)
     # FP8 is not read from plain bytes, or packed FP4 would pass for the default src_type.
-    storage = [format] if format in FLOAT8 else ["uint8", dtypes.name_of(src_type)]
-    rules.dtype("x", x, storage, f"for src_type {dtypes.name_of(src_type)}")
+    storage = [format] if format in FLOAT8 else ["uint8", name_of(src_type)]
+    rules.dtype("x", x, storage, f"for src_type {name_of(src_type)}")
     rules.dtype("mxscale", mxscale, ["uint8", "float8_e8m0fnu"])
 
     width = x.shape[-1] if format in FLOAT8 else 2 * x.shape[-1]

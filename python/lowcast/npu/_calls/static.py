@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 import lowcast.torch as ops
+from lowcast._ascend.dtype_numbers import name_of
 
 from . import dtypes, rules
 from .dtypes import FLOAT8, HIFLOAT8, INT4
@@ -78,7 +79,7 @@ def npu_anti_quant(
     format = _FORMAT_BY_STORAGE[stored]
     if src_dtype is not None:
         names = list(INT4) if format == "int4" else [format]
-        rules.one_of("src_dtype", dtypes.name_of(src_dtype), names, f"for x of {stored}")
+        rules.one_of("src_dtype", name_of(src_dtype), names, f"for x of {stored}")
     if format in FLOAT8 | HIFLOAT8:
         rules.dtype("scale", scale, ["float32"], f"for {format}")
         if offset is not None:

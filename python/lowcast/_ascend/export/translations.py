@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from .._nodes import DOMAIN, SCHEMAS, ascend_warning
-from .._types import CODES_PER_WORD, AscendType
+from ..dtype_numbers import CODES_PER_WORD, AscendType, plain_name_of
+from ..node_schemas import DOMAIN, SCHEMAS, ascend_warning
 from .writer import Value, Writer
 
 _LINEAR_OPSETS = {"int8": 13, "uint8": 13, "float8_e4m3fn": 19, "float8_e5m2": 19}
@@ -76,10 +76,7 @@ def _npu_dynamic(
 
 
 def _npu_type(code: int) -> int:
-    from lowcast.npu._calls.dtypes import name_of
-
-    plain = {"qint8": "int8", "quint8": "uint8", "qint32": "int32", "quint4x2": "int4"}
-    return _type(plain.get(name_of(code), name_of(code)))
+    return _type(plain_name_of(code))
 
 
 # torch.ops.lowcast

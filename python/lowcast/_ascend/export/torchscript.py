@@ -7,20 +7,12 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from ..dtype_numbers import plain_name_of
 from .writer import Value, Writer
 
 MODULE = "torch.onnx"
 
 _LEAST_OPSET = 11
-_SCALAR_TYPES = {
-    1: "int8",
-    5: "float16",
-    6: "float32",
-    12: "int8",
-    15: "bfloat16",
-    16: "int4",
-    40: "int4",
-}
 _ATTRIBUTE_SUFFIXES = {int: "i", float: "f", str: "s", torch.Tensor: "t"}
 
 
@@ -79,4 +71,4 @@ class _Writer(Writer):
         return list(value.type().varyingSizes())
 
     def dtype_argument(self, argument: Any) -> str:
-        return _SCALAR_TYPES[argument]
+        return plain_name_of(argument)
