@@ -1,6 +1,18 @@
 """Quantizes and dequantizes whole checkpoints, a few megabytes at a time and without PyTorch."""
 
+from lowcast.checkpoint._calibration.report import CalibratedLayer, CalibrationReport
+from lowcast.checkpoint._calibration.run import calibrate
 from lowcast.checkpoint._convert import dequantize, quantize
 from lowcast.checkpoint._report import Kept, Layer, Loader, Report
 
-__all__ = ["Kept", "Layer", "Loader", "Report", "dequantize", "quantize"]
+__all__ = [
+    "CalibratedLayer",
+    "CalibrationReport",
+    "Kept",
+    "Layer",
+    "Loader",
+    "Report",
+    "calibrate",
+    "dequantize",
+    "quantize",
+]

@@ -1,17 +1,19 @@
 """Gives each layer its input scale from a calibration file.
 
-The file names modules as transformers does once it has loaded them, which is not always as the
-checkpoint does: `language_model.model.layers.0` becomes `model.language_model.layers.0`.
+A file of version 1 names modules as transformers does once it has loaded them, which is not always
+as the checkpoint does: `language_model.model.layers.0` becomes `model.language_model.layers.0`.
 """
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from lowcast._files.activation_scales import ActivationScales, InputScales
+from lowcast._files.safetensors import Tensor
 from lowcast._models import roles
+from lowcast.checkpoint import _fingerprints
 from lowcast.checkpoint._values import DType
 
 _WRAPPERS = frozenset({"model", "language_model", "text_model", "llm"})
@@ -27,7 +29,10 @@ def input_scales(
     all_modules: Collection[str],
     dtype: DType,
 ) -> dict[str, InputScales]:
-    """Scales for `modules`, exact in `dtype`. Modules that loaders fuse get the same."""
+    """Scales for `modules`, exact in `dtype`. Modules that loaders fuse get the same.
+
+    Those that the file marks as `per_token` get none, and nor do those that are fused with them.
+    """
     names = _match(file, calibration.layers, modules, all_modules)
     _refuse_deeper_model(file, calibration, names, all_modules)
     found = {module: calibration.layers[name] for module, name in names.items()}
@@ -36,6 +41,8 @@ def input_scales(
         groups[roles.fusion_key(module)].append(module)
     result: dict[str, InputScales] = {}
     for members in groups.values():
+        if any(found[module].per_token for module in members):
+            continue
         merged = _covering([found[module] for module in members])
         with np.errstate(over="ignore"):
             scales = np.array([merged.symmetric_scale, merged.scale]).astype(dtype).astype(float)
@@ -43,6 +50,15 @@ def input_scales(
             raise ValueError(f"{file}: the scales of {members[0]} are beyond {dtype.name}'s range")
         result |= dict.fromkeys(members, InputScales(scales[0], scales[1], merged.offset))
     return result
+
+
+def check_weights(file: str, calibration: ActivationScales, tensors: Iterable[Tensor]) -> None:
+    """Refuse scales that were made for other weights than `tensors`, which must be readable."""
+    if name := _fingerprints.first_difference(calibration.weights, tensors):
+        raise ValueError(
+            f"{file}: made for {calibration.model}, whose weights are not this model's "
+            f"({name} differs); calibrate this model"
+        )
 
 
 def _match(

@@ -1,0 +1,193 @@
+"""`calibrate`, from its arguments to its files."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import lowcast
+from lowcast._files import activation_scales, safetensors
+from lowcast._files.activation_scales import ActivationScales, Fingerprint
+from lowcast._files.figure import open_figure
+from lowcast._files.model_files import open_model
+from lowcast.checkpoint import _fingerprints
+from lowcast.checkpoint._calibration import outputs
+from lowcast.checkpoint._calibration.plot import draw
+from lowcast.checkpoint._calibration.report import CalibrationReport, assess
+
+METHODS = ("ifmr", "minmax", "percentile")
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+DEFAULT_TOKENS = 512 * 512
+DEFAULT_LENGTH = 512
+
+_MOST_PLOTS = 30
+
+_Path = str | os.PathLike[str]
+
+
+def calibrate(
+    model: _Path,
+    data: _Path,
+    *,
+    output: _Path | None = "calibration.json",
+    revision: str | None = None,
+    field: str | None = None,
+    subset: str | None = None,
+    split: str | None = None,
+    method: str = "ifmr",
+    percentile: float | None = None,
+    tokens: int = DEFAULT_TOKENS,
+    length: int | None = None,
+    dtype: str = "auto",
+    device: str = "cpu",
+    plot: _Path | None = None,
+    worst: int = 9,
+    on_progress: Callable[[int, int], object] | None = None,
+) -> CalibrationReport:
+    """Runs a model on text, and writes a static int8 scale for each Linear layer's input.
+
+    ``quantize`` takes the file as its ``calibration``. This needs the extra ``lowcast[calibrate]``.
+
+    Args:
+        model: A model folder or a hub id.
+        data: A file of text, JSON, CSV, Parquet or Arrow, a folder of them, or a hub data set.
+        output: The file of scales. With None, they are only in the report.
+        revision: A branch, a tag or a commit of a hub model.
+        field: The field of each record that holds its text or its chat.
+        subset: The configuration of a hub data set that has several.
+        split: The split of a hub data set or of a folder. The default is ``train``.
+        method: ``ifmr``, ``minmax`` or ``percentile``, as for ``Calibrator``.
+        percentile: As for ``Calibrator``.
+        tokens: Only so many are used, from the start of the data.
+        length: The tokens in one input. The default is 512, or the model's limit if that is less.
+        dtype: ``float32``, ``bfloat16`` or ``float16`` to run in, or ``auto`` for the model's.
+        device: Where the model runs.
+        plot: A .png, .svg or .pdf file in which to draw the inputs that suffer most.
+        worst: The number of layers in the plot, 30 at most.
+        on_progress: Called with the tokens that are done, and their total. With it, downloads show
+            their own progress too.
+    """
+    method = _choice("method", method, METHODS)
+    dtype = _choice("dtype", str(dtype).removeprefix("torch."), DTYPES)
+    for name, count in (("tokens", tokens), ("length", length), ("worst", worst)):
+        if count is not None and count < 1:
+            raise ValueError(f"{name} must be a positive whole number, not {count!r}")
+    new_calibrator = partial(lowcast.Calibrator, method, percentile=percentile)
+    new_calibrator().update([0])  # A bad option or environment is better known before a download.
+
+    with _needing_the_extra():
+        from lowcast.checkpoint._data.source import find_data
+
+        source = find_data(data, field, subset, split)
+    named = {"--plot": plot, "--output": output}
+    files = {option: Path(path) for option, path in named.items() if path is not None}
+    outputs.check_outputs(files, source.files)
+
+    with ExitStack() as stack:
+        with _needing_the_extra():
+            documents = source.documents()
+            stack.callback(documents.close)
+            first = next(documents)  # Before the slow imports.
+            from lowcast.checkpoint._forward.layer_inputs import count_inputs
+            from lowcast.checkpoint._forward.names import stored_names
+            from lowcast.checkpoint._forward.pretrained import Pretrained, quiet_transformers
+            from lowcast.checkpoint._forward.windows import Windows
+
+        stack.enter_context(quiet_transformers(keep_bars=on_progress is not None))
+        pretrained = Pretrained(os.fspath(model), revision)
+        outputs.check_model_is_spared(files, pretrained.folder)
+        render = None if plot is None else stack.enter_context(open_figure(os.fspath(plot)))
+        cutter = Windows(pretrained.tokenizer, _checked_length(length, pretrained.longest_input))
+        windows, has_more = cutter.first(itertools.chain([first], documents), tokens)
+        documents.close()
+        if not windows:
+            raise ValueError(f"{source.name}: there is no text in it")
+        total = sum(map(len, windows))
+
+        loaded = pretrained.load(dtype, device)
+        with pretrained.explained("run it on the text"):
+            counts = count_inputs(loaded, windows, new_calibrator, _advancer(on_progress, total))
+        tensor_names, weights = _describe_weights(pretrained.folder, loaded)
+        names = stored_names(loaded, counts, tensor_names)
+        layers = [assess(name, counts[own]) for name, own in names.items() if counts[own].count]
+        if not layers:
+            raise ValueError(f"{os.fspath(model)}: the text reached no Linear layer")
+
+        report = CalibrationReport(
+            # The name goes into reports and model cards, which must show no local path.
+            model=os.fspath(model) if pretrained.commit else Path(os.path.abspath(model)).name,  # noqa: PTH100
+            revision=pretrained.commit,
+            method=method,
+            dtype=str(loaded.dtype).removeprefix("torch."),
+            tokens=total,
+            inputs=len(windows),
+            has_more_text=has_more,
+            layers=tuple(sorted(layers, key=lambda layer: layer.symmetric.worst_db)),
+            unreached=tuple(name for name, own in names.items() if not counts[own].count),
+        )
+        if output is not None:
+            scales = {layer.name: layer.scales for layer in layers}
+            activation_scales.write(
+                output, ActivationScales(report.model, method, total, scales, weights)
+            )
+        if render:
+            plotted = report.layers[: min(worst, _MOST_PLOTS)]
+            render(lambda figure: draw(figure, report.model, plotted))
+    return report
+
+
+def _choice(name: str, value: str, choices: tuple[str, ...]) -> str:
+    if value.lower() not in choices:
+        raise ValueError(f"there is no {name} {value!r}; choose from {', '.join(choices)}")
+    return value.lower()
+
+
+def _checked_length(length: int | None, longest: int) -> int:
+    if length is not None and length > longest:
+        raise ValueError(f"--length {length} is over the model's limit, {longest}")
+    return length or min(DEFAULT_LENGTH, longest)
+
+
+def _advancer(
+    on_progress: Callable[[int, int], object] | None, total: int
+) -> Callable[[int], None]:
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        if on_progress:
+            on_progress(done, total)
+
+    advance(0)
+    return advance
+
+
+def _describe_weights(folder: Path, loaded: Any) -> tuple[list[str], dict[str, Fingerprint]]:
+    """The names of the checkpoint's tensors, and their fingerprints."""
+    if any(folder.glob("*.safetensors")):
+        tensors = [t for t in open_model(str(folder)).tensors if isinstance(t, safetensors.Tensor)]
+        return [tensor.name for tensor in tensors], _fingerprints.of_tensors(tensors)
+    # Weights in .bin files, which must be saved again before they are converted.
+    return [], {
+        name: _fingerprints.fingerprint(tensor.shape, partial(_read_elements, tensor))
+        for name, tensor in loaded.named_parameters()
+        if tensor.is_floating_point()
+    }
+
+
+def _read_elements(tensor: Any, start: int, stop: int) -> Any:
+    return tensor.detach().flatten()[start:stop].cpu().double().numpy()
+
+
+@contextmanager
+def _needing_the_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"calibrate needs {error.name}: pip install 'lowcast[calibrate]'"
+        ) from error

@@ -1,0 +1,21 @@
+"""One line for whatever another library raises on the user's model or data."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_MOST_CHARACTERS = 400
+
+
+@contextmanager
+def explained(what_failed: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except RecursionError:
+        raise ValueError(f"{what_failed}: it is nested too deeply") from None
+    except Exception as error:  # The types are those of whichever libraries are at work.
+        cause = " ".join(str(error).split()) or type(error).__name__
+        if len(cause) > _MOST_CHARACTERS:
+            cause = cause[:_MOST_CHARACTERS] + "..."
+        raise ValueError(f"{what_failed}: {cause}") from error

@@ -1,0 +1,37 @@
+"""Counts the values that go into each Linear layer of a model."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from lowcast import Calibrator
+from lowcast._arrays import Array
+from lowcast._observe import is_conv1d, observe_inputs
+
+
+def count_inputs(
+    model: Any,
+    windows: Iterable[Array],
+    new_calibrator: Callable[[], Calibrator],
+    advance: Callable[[int], object],
+) -> dict[str, Calibrator]:
+    """Runs the model, and returns a calibrator for each Linear layer, by its loaded name."""
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) or is_conv1d(module)
+    }
+    calibrators = {name: new_calibrator() for name in layers}
+
+    def batches() -> Iterator[dict[str, Any]]:
+        for window in windows:
+            tokens = torch.from_numpy(window).long()[None].to(model.device)
+            target = {"labels": tokens} if model.config.is_encoder_decoder else {}
+            yield {"input_ids": tokens, **target}
+            advance(len(window))
+
+    observe_inputs(
+        model, layers, batches(), lambda name, rows: calibrators[name].update(rows.cpu())
+    )
+    return calibrators

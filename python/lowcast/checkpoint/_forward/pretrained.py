@@ -1,0 +1,113 @@
+"""A model's configuration, tokenizer and weights, as transformers loads them from one commit."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from lowcast.checkpoint._explain import explained
+
+_CONFIG_FILE = "config.json"
+
+
+class Pretrained:
+    """It loads the weights last, so that a fault in the text is found before their download.
+
+    Attributes:
+        folder: Where the files are. For a hub id, that is the commit's folder in the cache.
+        commit: None for a local folder.
+    """
+
+    def __init__(self, source: str, revision: str | None) -> None:
+        self._source = source
+        self.folder, self.commit = _locate(source, revision)
+        self._origin = {"revision": self.commit, "trust_remote_code": False}
+        with self.explained("read its configuration"):
+            self._config = transformers.AutoConfig.from_pretrained(source, **self._origin)
+            self._class = _model_class(self._config)
+        if getattr(self._config, "quantization_config", None):
+            raise ValueError(f"{source}: the model is quantized already; calibrate the original")
+        if "input_ids" not in inspect.signature(self._class.forward).parameters:
+            raise ValueError(
+                f"{source}: {self._class.__name__} takes {self._class.main_input_name}, not text, "
+                "so text cannot calibrate it; the scheme w8a8 needs no calibration"
+            )
+        with self.explained("load its tokenizer"):
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(source, **self._origin)
+        # Where the files are missing, transformers makes up a tokenizer that knows no word.
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1:
+            raise FileNotFoundError(f"{source}: the model has no tokenizer files")
+
+    @property
+    def longest_input(self) -> int:
+        positions = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        return int(min(self.tokenizer.model_max_length, positions or float("inf")))
+
+    def load(self, dtype: str, device: str) -> Any:
+        with self.explained(f"use the device {device!r}"):
+            torch.zeros(1, device=device).cpu()
+        with self.explained("load its weights"):
+            model, report = self._class.from_pretrained(
+                self._source, dtype=dtype, output_loading_info=True, **self._origin
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(
+                f"{self._source}: the files lack {len(missing)} of the model's tensors, such as "
+                f"{missing[0]}, and random ones would give wrong scales"
+            )
+        with self.explained(f"move it to {device!r}"):
+            return model.to(device)
+
+    def explained(self, action: str) -> AbstractContextManager[None]:
+        return explained(f"{self._source}: cannot {action}")
+
+
+@contextmanager
+def quiet_transformers(*, keep_bars: bool) -> Iterator[None]:
+    logging = transformers.logging
+    level, hides_bars = logging.get_verbosity(), logging.is_progress_bar_enabled() and not keep_bars
+    logging.set_verbosity_error()
+    if hides_bars:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if hides_bars:
+            logging.enable_progress_bar()
+
+
+def _model_class(config: Any) -> Any:
+    """The class that saved the checkpoint has all of its layers."""
+    names = config.architectures or ()
+    if named := getattr(transformers, names[0], None) if names else None:
+        return named
+    base = transformers.MODEL_MAPPING[type(config)]
+    return base[0] if isinstance(base, tuple | list) else base
+
+
+def _locate(source: str, revision: str | None) -> tuple[Path, str | None]:
+    path = Path(source)
+    if not source:
+        raise ValueError("the model is an empty string")
+    if path.is_dir():
+        if revision is not None:
+            raise ValueError(f"{source}: --revision is for a hub id, and this is a folder")
+        if not (path / _CONFIG_FILE).is_file():
+            raise FileNotFoundError(f"{source}: the folder has no {_CONFIG_FILE}")
+        return path, None
+    if path.exists():
+        raise ValueError(f"{source}: give the model's folder or its hub id, not a file")
+    return _locate_on_hub(source, revision)
+
+
+def _locate_on_hub(source: str, revision: str | None) -> tuple[Path, str]:
+    from huggingface_hub import hf_hub_download
+
+    with explained(f"{source}: no such folder, and as a hub model"):
+        folder = Path(hf_hub_download(source, _CONFIG_FILE, revision=revision)).parent
+    return folder, folder.name
