@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lowcast.torch as lt
-from lowcast.torch import _int_mm
+from lowcast.torch import _int_mm, _int_mm_cuda
 from support import output_of
 
 
@@ -53,6 +53,44 @@ def test_the_largest_sums_are_exact(route, depth, left, right):
     b = torch.full((depth, 5), right, dtype=torch.int8)
     with torch.autocast("cpu"):
         assert lt.int_mm(a, b).unique().tolist() == [left * right * depth]
+
+
+def deep_operands(left, right, depth):
+    return (
+        torch.full((2, depth), left, dtype=torch.int8),
+        torch.full((depth, 3), right, dtype=torch.int8),
+    )
+
+
+@pytest.fixture(params=["cpu", "the GPU's kernel"])
+def deep_int_mm(request, monkeypatch):
+    if request.param == "cpu":
+        return lt.int_mm
+    monkeypatch.setattr(torch, "_int_mm", _int_mm._through_floats)  # In place of cuBLAS.
+    return _int_mm_cuda.kernel
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "depth"), [(127, 127, 140_000), (-128, -128, 131_072), (127, -128, 132_105)]
+)
+def test_a_sum_past_int32_is_refused(deep_int_mm, left, right, depth):
+    with pytest.raises(ValueError, match=f"is {left * right * depth}, which int32 cannot hold"):
+        deep_int_mm(*deep_operands(left, right, depth))
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "depth"), [(127, 127, 133_144), (-128, -128, 131_071), (64, -128, 2**18)]
+)
+def test_the_deepest_sums_that_fit_are_exact(deep_int_mm, left, right, depth):
+    product = deep_int_mm(*deep_operands(left, right, depth))
+    assert product.dtype == torch.int32
+    assert product.tolist() == [[left * right * depth] * 3] * 2
+
+
+def test_a_sum_may_pass_int32_on_its_way(route):
+    a, b = deep_operands(127, 127, 300_000)
+    a[:, 200_000:] = -127
+    assert lt.int_mm(a, b).long().equal(a.long() @ b.long())
 
 
 @pytest.mark.parametrize("rows", [1, 2, 40])

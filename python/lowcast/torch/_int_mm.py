@@ -12,6 +12,9 @@ from ._library import library, ops
 
 # No sum of this many products of int8 values passes 2^24, so float32 holds each exactly.
 _EXACT_DEPTH = 2**24 // 128**2
+# No sum of this many leaves int32.
+SAFE_DEPTH = (2**31 - 1) // 128**2
+_PART_DEPTH = 2**16
 # Columns of a weight that are widened at once. They stay in cache, however large the weight is.
 _TILE = 512
 _CACHE_LINE = 64
@@ -20,6 +23,8 @@ _TRIALS = 20
 
 def int_mm(a: Tensor, b: Tensor) -> Tensor:
     """Returns the int32 product of int8 matrices ``[M, K]`` and ``[K, N]``, exactly.
+
+    Raises ValueError for a sum that int32 cannot hold, which takes a K of over 131,071.
 
     For few rows it is fastest where ``b`` is the transposed view of an ``[N, K]`` weight.
     """
@@ -47,9 +52,25 @@ def with_fast_strides(weight: Tensor) -> Tensor:
 
 def _kernel(a: Tensor, b: Tensor) -> Tensor:
     check(a, b)
+    if a.shape[1] > SAFE_DEPTH:
+        return deep_product(_kernel, a, b)
     if a.numel() > 0 and b.numel() > 0 and _native_is_usable():
         return _native(a, b)
     return _through_floats(a, b)
+
+
+def deep_product(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """Adds up products of a safe depth in int64, where an overflow of int32 shows."""
+    total = a.new_zeros((a.shape[0], b.shape[1]), dtype=torch.int64)
+    for left, right in zip(a.split(_PART_DEPTH, 1), b.split(_PART_DEPTH), strict=True):
+        total += product(left, right)
+    narrow = total.int()
+    if (overflows := narrow != total).any():
+        raise ValueError(
+            f"int_mm: a sum of {a.shape[1]} products is {total[overflows][0].item()}, which int32 "
+            f"cannot hold. Multiply parts of K of at most {SAFE_DEPTH}, and add them as int64"
+        )
+    return narrow
 
 
 def check(a: Tensor, b: Tensor) -> None:

@@ -23,6 +23,8 @@ def kernel(a: Tensor, b: Tensor) -> Tensor:
     (rows, depth), columns = a.shape, b.shape[1]
     if a.numel() == 0 or b.numel() == 0:
         return a.new_zeros((rows, columns), dtype=torch.int32)
+    if depth > _int_mm.SAFE_DEPTH:
+        return _int_mm.deep_product(kernel, a, b)
     # The tensor cores take both operands with the summed axis innermost.
     left = _padded(a, max(rows, _LEAST_ROWS), _rounded_up(depth))
     right = _padded(b.T, _rounded_up(columns), _rounded_up(depth))

@@ -183,3 +183,11 @@ def test_vllm_ascends_static_w8a8_layer(dtype):
     q = torch_npu.npu_quantize(x, 1 / input_scale, input_offset, torch.qint8, -1, False)
     output = torch_npu.npu_quant_matmul(q, w, deq_scale, bias=quant_bias, output_dtype=dtype)
     layer.check(output)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)], ids=["matrices", "batches"])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.bfloat16], ids=str)
+def test_a_sum_past_int32_is_refused(batch, dtype):
+    x1 = np.full((*batch, 1, 140_000), 127, np.int8)
+    with pytest.raises(RuntimeError, match=r"npu_quant_matmul: .* 2258060000, which int32 cannot"):
+        call("npu_quant_matmul", x1, x1.swapaxes(-1, -2), F([1]), output_dtype=dtype)
