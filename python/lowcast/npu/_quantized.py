@@ -22,8 +22,9 @@ def register(library: torch.library.Library) -> None:
 
 
 def _per_tensor(x: torch.Tensor, scale: float, zero_point: int, dtype: torch.dtype) -> torch.Tensor:
-    scales = torch.tensor([scale], dtype=torch.float32, device=x.device)
-    codes = _codes(x, scales, torch.tensor([zero_point], device=x.device), dtype, None)
+    scales = torch.tensor([abs(scale)], dtype=torch.float32, device=x.device)
+    zero_points = torch.tensor([zero_point], device=x.device)
+    codes = _codes(-x if scale < 0 else x, scales, zero_points, dtype, None)
     return torch._make_per_tensor_quantized_tensor(codes, scale, zero_point)
 
 
@@ -59,11 +60,22 @@ def _per_channel(
         )
     if not 0 <= axis < x.dim():
         raise RuntimeError(f"quantize_per_channel: axis {axis} is out of range for {list(x.shape)}")
-    codes = _codes(x, scales, zero_points, dtype, axis)
+    codes = _codes(*_with_positive_scales(x, scales.float(), axis), zero_points, dtype, axis)
     # The quantizer would share a float64 or int64 argument with the caller.
     return torch._make_per_channel_quantized_tensor(
         codes, scales.clone(), zero_points.clone(), axis
     )
+
+
+def _with_positive_scales(
+    x: torch.Tensor, scales: torch.Tensor, axis: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same quotients, for lowcast's kernel. torch also takes a negative scale, and 0."""
+    is_refused = scales <= 0
+    if scales.shape != (x.shape[axis],) or not is_refused.any():
+        return x, scales
+    signs = torch.where(is_refused, scales.sign(), 1).view(-1, *[1] * (x.dim() - 1 - axis))
+    return x / signs, torch.where(scales == 0, 1, scales.abs())
 
 
 def _codes(
@@ -76,7 +88,7 @@ def _codes(
     if str(dtype) not in _FORMATS:
         raise NotImplementedError(f"the npu stand-in lacks quantizing to {dtype}")
     format_name = _FORMATS[str(dtype)]
-    return call_lowcast("quantize", x.detach(), format_name, scale.float(), zero_point.long(), axis)
+    return call_lowcast("quantize", x.detach(), format_name, scale, zero_point.long(), axis)
 
 
 def _pool(q: torch.Tensor, output_size: Sequence[int]) -> torch.Tensor:

@@ -63,6 +63,27 @@ def test_views_copies_and_files(scheme):
     assert_same(torch.load(io.BytesIO(file.getvalue())), theirs)
 
 
+@pytest.mark.parametrize("dtype", ["qint8", "quint8", "qint32"])
+def test_negative_scales_give_the_cpus_tensors(dtype):
+    def both(device):
+        x, scales = X.to(device), (SCALES * torch.tensor([-1, 1, -1])).to(device)
+        return (
+            torch.quantize_per_channel(x, scales, ZERO_POINTS.to(device), 1, getattr(torch, dtype)),
+            torch.quantize_per_tensor(x, -0.05, 3, getattr(torch, dtype)),
+        )
+
+    for ours, theirs in zip(both("npu"), both("cpu"), strict=True):
+        assert_same(ours, theirs)
+
+
+def test_a_channel_of_zeros_may_have_a_scale_of_0():
+    weight = X[0, 0] * torch.tensor([[1], [0], [1], [1], [0], [1]])
+    arguments = (weight, weight.abs().amax(1) / 127, torch.zeros(6, dtype=torch.int64))
+    ours = torch.quantize_per_channel(*(tensor.npu() for tensor in arguments), 0, torch.qint8)
+    theirs = torch.quantize_per_channel(*arguments, 0, torch.qint8)
+    assert ours.dequantize().cpu().equal(theirs.dequantize())
+
+
 def test_other_ways_to_give_parameters():
     x, scale, zero_point = X.npu(), torch.tensor(0.5).npu(), torch.tensor(3).npu()
     expected = torch.quantize_per_tensor(X, 0.5, 3, torch.qint8)
