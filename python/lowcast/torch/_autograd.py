@@ -4,6 +4,8 @@
 under ``torch.func``. These kernels differentiate one level of it at a time, as torch's own do.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -42,18 +44,38 @@ _TRANSPOSES = {
 }
 
 
+@dataclass(frozen=True)
+class Call:
+    """An operator that takes all its arguments by position, where a Function looks for tensors."""
+
+    op: Any
+    keywords: tuple[str, ...]
+    """The names of the last arguments."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        count = len(arguments) - len(self.keywords)
+        named = dict(zip(self.keywords, arguments[count:], strict=True))
+        # `forward` runs with differentiation off, which enclosing transforms still need.
+        with (
+            torch.enable_grad(),
+            forward_ad._set_fwd_grad_enabled(True),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return self.op(*arguments[:count], **named)
+
+
 class Pooling(Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, op: Any, x: Tensor, size: list[int]) -> Tensor:
-        ctx.op, ctx.input_size, ctx.output_size = op, x.shape[-2:], size
-        return _for_outer_levels(op, x, size)
+    def forward(ctx: Any, call: Call, x: Tensor, size: list[int]) -> Tensor:
+        ctx.op, ctx.input_size, ctx.output_size = call.op, x.shape[-2:], size
+        return call(x, size)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
         return None, _TRANSPOSES[ctx.op](gradient, ctx.input_size), None
 
     @staticmethod
-    def jvp(ctx: Any, _op: None, tangent: Tensor, _size: None) -> Tensor:
+    def jvp(ctx: Any, _call: None, tangent: Tensor, _size: None) -> Tensor:
         with forward_ad._set_fwd_grad_enabled(True):
             return ctx.op(tangent, ctx.output_size)
 
@@ -66,14 +88,11 @@ class NotDifferentiable(Function):  # type: ignore[misc]
     """
 
     @staticmethod
-    def forward(ctx: Any, op: Any, *arguments: Any) -> Any:
-        ctx.operator = op.overloadpacket.__name__
+    def forward(ctx: Any, call: Call, *arguments: Any) -> Any:
+        ctx.operator = call.op.overloadpacket.__name__
         ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in arguments]
         ctx.set_materialize_grads(False)
-        result = _for_outer_levels(op, *arguments)
-        outputs = result if isinstance(result, tuple) else (result,)
-        ctx.mark_non_differentiable(*(codes for codes in outputs if codes.element_size() == 1))
-        return result
+        return call(*arguments)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -88,6 +107,17 @@ class NotDifferentiable(Function):  # type: ignore[misc]
     @staticmethod
     def jvp(ctx: Any, *_: object) -> None:
         raise _no_gradient(ctx.operator)
+
+
+class NotDifferentiableWithCodes(NotDifferentiable):
+    """Its 8-bit float results are codes, which like integers never require a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *arguments: Any) -> Any:
+        result = NotDifferentiable.forward(ctx, call, *arguments)
+        outputs = result if isinstance(result, tuple) else (result,)
+        ctx.mark_non_differentiable(*(codes for codes in outputs if codes.element_size() == 1))
+        return result
 
 
 def _no_gradient(operator: str) -> NotImplementedError:
@@ -107,17 +137,6 @@ def _zero(gradient: Tensor, _operator: str) -> Tensor:
     return gradient.new_zeros((), dtype=torch.float32)
 
 
-def _below_autograd(op: Any, *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*arguments)
-
-
-def _for_outer_levels(op: Any, *arguments: Any) -> Any:
-    """``forward`` runs with differentiation off, which enclosing transforms still need."""
-    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-        return _below_autograd(op, *arguments)
-
-
 def _is_differentiated(x: object) -> bool:
     return isinstance(x, Tensor) and (
         (x.requires_grad and torch.is_grad_enabled())
@@ -125,14 +144,22 @@ def _is_differentiated(x: object) -> bool:
     )
 
 
-def _differentiate(op: Any, function: type[Function]) -> None:
-    def kernel(*arguments: Any) -> Any:
+def autograd_kernel(op: Any, function: type[Function]) -> Callable[..., Any]:
+    """Applies ``function`` to a ``Call`` and its arguments, if one of them is differentiated."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        arguments = (*args, *kwargs.values())
         if any(map(_is_differentiated, arguments)):
             with enable_single_level_autograd_function():
-                return function.apply(op, *arguments)
-        return _below_autograd(op, *arguments)
+                return function.apply(Call(op, tuple(kwargs)), *arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args, **kwargs)
 
-    library.impl(op, kernel, "Autograd")
+    return kernel
+
+
+def _differentiate(op: Any, function: type[Function]) -> None:
+    library.impl(op, autograd_kernel(op, function), "Autograd")
 
 
 library.define("_refuse_gradient(Tensor gradient, str operator) -> Tensor")
@@ -142,6 +169,6 @@ torch.library.register_fake("lowcast::_refuse_gradient", _zero, lib=library)
 for _name in _ONLY_CODES:
     library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 for _name in _NOT_DIFFERENTIABLE:
-    _differentiate(getattr(ops, _name).default, NotDifferentiable)
+    _differentiate(getattr(ops, _name).default, NotDifferentiableWithCodes)
 for _op in _TRANSPOSES:
     _differentiate(_op, Pooling)

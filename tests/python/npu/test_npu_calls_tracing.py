@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch_npu
-from npu_arrays import integers, to_npu, to_numpy
+from npu_arrays import to_npu
+from npu_samples import SAMPLES, Model, as_tuple, assert_same, each_sample, floats, halves, inputs
 
-from support import assert_same_bits, normal, uniform
+from support import normal
 
 ROOT = Path(__file__).parents[3]
 
@@ -23,87 +24,6 @@ def test_the_dtype_codes_are_plain_integers():
     }
     assert {name: getattr(torch_npu, name) for name in codes} == codes
     assert {type(getattr(torch_npu, name)) for name in codes} == {int}
-
-
-def floats(*shape, dtype="float32"):
-    return to_npu(uniform(0.5, 2, shape).astype(dtype))
-
-
-def halves(rows):
-    return to_npu(normal((rows, 96), "float16"))
-
-
-def codes(rows, dtype="int8"):
-    return to_npu(integers((rows, 96), dtype, low=0, high=100))
-
-
-def ends(rows):
-    return torch.tensor([0, rows]).npu()
-
-
-def weights(*batch):
-    return to_npu(integers((*batch, 96, 8)))
-
-
-# For a number of rows, each gives the tensors and the other arguments of a call.
-SAMPLES = [
-    ("npu_dynamic_quant", lambda m: {"input": halves(m)}),
-    ("npu_dynamic_quant", lambda m: {"input": halves(m), "dst_type": torch.quint4x2}),
-    ("npu_dynamic_quant_asymmetric", lambda m: {"input": halves(m), "dst_type": 290}),
-    ("npu_dynamic_block_quant", lambda m: {"x": halves(m), "min_scale": 0.5, "dst_type": 290,
-                                           "round_mode": "round"}),
-    ("npu_quant_max", lambda m: {"x": halves(m), "scale": floats(2), "group_list": ends(m)}),
-    ("npu_quantize", lambda m: {"self": halves(m), "scales": floats(96), "zero_points": None,
-                                "dtype": torch.int32, "div_mode": False}),
-    ("npu_anti_quant", lambda m: {"x": codes(m, "int32"), "scale": floats(1)}),
-    ("npu_group_quant", lambda m: {"x": halves(m), "scale": floats(2, 96), "group_index": ends(m),
-                                   "dst_dtype": torch.quint4x2}),
-    ("npu_dynamic_mx_quant", lambda m: {"input": halves(m)}),
-    ("npu_anti_mx_quant", lambda m: {"x": codes(m, "uint8"), "src_type": None,
-                                     "mxscale": to_npu(integers((m, 3, 2), "uint8", 0, 120, 130))}),
-    ("npu_dtype_cast", lambda m: {"self": halves(m), "dtype": torch_npu.hifloat8}),
-    ("npu_dtype_cast", lambda m: {"self": halves(m), "dtype": torch.float32}),
-    ("npu_format_cast", lambda m: {"self": codes(m), "acl_format": 29}),
-    ("npu_trans_quant_param", lambda m: {"scale": floats(m), "offset": floats(m)}),
-    ("npu_quant_matmul", lambda m: {"x1": codes(m), "x2": weights(), "scale": floats(8),
-                                    "pertoken_scale": floats(m), "output_dtype": torch.bfloat16}),
-    ("npu_quant_matmul", lambda m: {"x1": codes(m)[:, None], "x2": weights(m),
-                                    "scale": torch_npu.npu_trans_quant_param(floats(8) / 999)}),
-    ("npu_ifmr", lambda m: {"data": halves(m), "data_min": -floats(1), "data_max": floats(1),
-                            "cumsum": (ends(m) * 96).int(), "min_percentile": 0.99,
-                            "max_percentile": 0.99, "search_start": 0.7, "search_end": 1.3,
-                            "search_step": 0.01, "with_offset": True}),
-]  # fmt: skip
-each_sample = pytest.mark.parametrize(("name", "sample"), SAMPLES, ids=[n for n, _ in SAMPLES])
-
-
-def as_tuple(result):
-    return result if isinstance(result, tuple) else (result,)
-
-
-def assert_same(actual, expected):
-    assert_same_bits(*(tuple(map(to_numpy, as_tuple(result))) for result in (actual, expected)))
-
-
-def split(arguments):
-    tensors = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
-    return tensors, {key: value for key, value in arguments.items() if key not in tensors}
-
-
-class Model(torch.nn.Module):
-    def __init__(self, name, arguments):
-        super().__init__()
-        tensors, self.options = split(arguments)
-        self.name, self.keys = name, list(tensors)
-
-    def forward(self, tensors):
-        return getattr(torch_npu, self.name)(
-            **dict(zip(self.keys, tensors, strict=True)), **self.options
-        )
-
-
-def inputs(arguments):
-    return list(split(arguments)[0].values())
 
 
 def test_every_operator_has_a_sample_and_two_names():
@@ -160,29 +80,10 @@ def test_compile(name, sample):
         assert_same(compiled(inputs(sample(70))), model(inputs(sample(70))))
 
 
-def test_a_compiled_cast_has_its_gradient():
-    def loss(x):
-        return torch_npu.npu_dtype_cast(x, torch.float16).square().sum()
-
-    x = torch.tensor([1.0, -2.5], device="npu", requires_grad=True)
-    torch.compile(loss, backend="aot_eager", fullgraph=True)(x).backward()
-    assert x.grad.tolist() == [2, -5]
-
-
 def test_tracing_enforces_the_rules():
     model = Model("npu_dynamic_quant", {"input": halves(2)})
     with pytest.raises(RuntimeError, match="float16 or bfloat16, not float32"):
         torch.export.export(model, ([floats(2, 8)],))
-
-
-def test_a_gradient_through_a_quantizer_is_dropped_with_a_warning():
-    x = halves(4)
-    expected = torch_npu.npu_dynamic_quant(x)
-    codes, scale = torch_npu.npu_dynamic_quant(x.requires_grad_())
-    assert_same((codes, scale), expected)
-    with pytest.warns(UserWarning, match="npu::npu_dynamic_quant"):
-        scale.sum().backward()
-    assert x.grad is None
 
 
 def every_other(tensor):

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 import lowcast.torch as ops
 from lowcast._ascend.dtype_numbers import name_of
+from lowcast.torch._autograd import Call, Function
 
 from . import dtypes, rules
 from .dtypes import FLOAT4, FLOAT8, HIFLOAT8, INT4
-from .registry import LIBRARY, operator
+from .registry import operator
 
 _ENCODED = INT4 | FLOAT8 | HIFLOAT8 | FLOAT4
 _DECODED = _ENCODED | {"float8_e8m0fnu": "float8_e8m0fnu"}
@@ -21,7 +23,28 @@ _PLAIN = [
 ]
 
 
-@operator("(Tensor self, int dtype, int? input_dtype=None) -> Tensor")
+class Cast(Function):  # type: ignore[misc]
+    """As for ``Tensor.to``, gradients and tangents pass through, in the dtype of the other side."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, x: Tensor, *options: object) -> Tensor:
+        result = call(x, *options)
+        ctx.source, ctx.target = x.dtype, result.dtype
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, gradient.to(ctx.source), *[None] * (len(ctx.needs_input_grad) - 2)
+
+    @staticmethod
+    def jvp(ctx: Any, _call: None, tangent: Tensor, *_options: None) -> Tensor | None:
+        if not (ctx.target.is_floating_point or ctx.target.is_complex):
+            return None
+        with forward_ad._set_fwd_grad_enabled(True):
+            return tangent.to(ctx.target, copy=True)
+
+
+@operator("(Tensor self, int dtype, int? input_dtype=None) -> Tensor", Cast)
 def npu_dtype_cast(self: Tensor, dtype: int, input_dtype: int | None = None) -> Tensor:
     values, source = dtypes.typed("input_dtype", self, input_dtype)
     target = name_of(dtype)
@@ -64,7 +87,8 @@ class Format(enum.IntEnum):
 
 
 @operator(
-    "(Tensor self, int acl_format, int? customize_dtype=None, int? input_dtype=None) -> Tensor"
+    "(Tensor self, int acl_format, int? customize_dtype=None, int? input_dtype=None) -> Tensor",
+    Cast,
 )
 def npu_format_cast(
     self: Tensor,
@@ -78,15 +102,3 @@ def npu_format_cast(
     if input_dtype is not None:
         rules.lacking("the argument input_dtype")
     return self.clone(memory_format=torch.contiguous_format)
-
-
-def _remember_input(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.dtype = inputs[0].dtype
-
-
-def _cast_back(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return gradient.to(ctx.dtype), *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-for _name in ("npu::npu_dtype_cast", "npu::npu_format_cast"):
-    torch.library.register_autograd(_name, _cast_back, setup_context=_remember_input, lib=LIBRARY)

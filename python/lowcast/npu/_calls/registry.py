@@ -7,17 +7,19 @@ from typing import Any, TypeVar
 
 import torch
 
+from lowcast.torch._autograd import NotDifferentiable, autograd_kernel
+
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 LIBRARY = torch.library.Library("npu", "FRAGMENT")
 OPERATORS: dict[str, object] = {}
 
 
-def operator(schema: str) -> Callable[[Kernel], Kernel]:
+def operator(schema: str, gradient: type = NotDifferentiable) -> Callable[[Kernel], Kernel]:
     """Registers a function under its own name, with the arguments and results of ``schema``.
 
     The function reads no tensor's values, so it is its own fake kernel. As in the real package,
-    there is no kernel for the CPU.
+    there is no kernel for the CPU. ``gradient`` is the call's autograd Function.
     """
 
     def register(function: Kernel) -> Kernel:
@@ -26,7 +28,8 @@ def operator(schema: str) -> Callable[[Kernel], Kernel]:
         LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
         LIBRARY.impl(name, kernel, "PrivateUse1")
         torch.library.register_fake(f"npu::{name}", kernel, lib=LIBRARY)
-        OPERATORS[name] = getattr(torch.ops.npu, name)
+        packet = OPERATORS[name] = getattr(torch.ops.npu, name)
+        LIBRARY.impl(name, autograd_kernel(packet.default, gradient), "Autograd")
         return function
 
     return register
