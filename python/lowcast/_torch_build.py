@@ -5,7 +5,6 @@ It lives outside ``lowcast.torch`` because importing that package builds the ope
 of a build that was killed.
 """
 
-import fcntl
 import functools
 import hashlib
 import os
@@ -20,6 +19,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+
+import filelock
 
 import lowcast
 
@@ -100,20 +101,20 @@ def _digest(files: Iterable[Path]) -> str:
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """The system releases this lock however its holder ends."""
+    lock = filelock.FileLock(folder / "lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / "lock").open("a")
+        try:
+            held = lock.acquire(blocking=False)
+        except filelock.Timeout:
+            _say(f"waiting for another process to compile the '{folder.name}' extension")
+            held = lock.acquire()
     except OSError as error:
         raise ImportError(
             f"lowcast cannot write to its cache, {folder}: {error.strerror}. "
             "Name another folder with LOWCAST_CACHE_DIR"
         ) from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            _say(f"waiting for another process to compile the '{folder.name}' extension")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with held:
         yield
 
 

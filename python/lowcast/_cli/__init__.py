@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import lowcast
 from lowcast._cli import build_torch, calibrate, compare, demo, dequantize, info, onnx, quantize
@@ -35,8 +36,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+class _Parser(argparse.ArgumentParser):
+    """The parser of every command, which argparse makes of the same class."""
+
+    def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
+        if "choices" in settings:
+            settings.setdefault("type", str.lower)
+        return super().add_argument(*names, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="lowcast", description="Low-precision tensor operators.")
+    parser = _Parser(prog="lowcast", description="Low-precision tensor operators.")
     parser.add_argument("--version", action="version", version=f"lowcast {lowcast.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     modules = {

@@ -26,15 +26,32 @@ def add_group_size(parser: argparse.ArgumentParser) -> None:
         "--group-size",
         type=int,
         metavar="N",
-        help="for w4a16, the columns that share a scale (default: 128)",
+        help="for w4a16, the columns that share a scale "
+        "(default: the largest of 128, 64 and 32 that fits the model)",
+    )
+
+
+def add_revision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--revision", metavar="R", help="for a hub id, the branch, tag or commit (default: main)"
     )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="a model folder or a hub id")
     parser.add_argument("destination", metavar="DST", help="the folder to create")
+    add_revision(parser)
     parser.add_argument(
-        "--force", action="store_true", help="replace DST, once the new one is complete"
+        "--copy",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="also copy these files or folders of SRC (assets, '*.pdf'); may be repeated",
+    )
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="replace a DST that is empty or holds only a model, once the new one is complete",
     )
     parser.add_argument(
         "--dry-run", action="store_true", help="print the plan, from the headers alone"
@@ -53,6 +70,8 @@ def run(convert: Callable[..., Report], arguments: argparse.Namespace) -> None:
         report = convert(
             arguments.source,
             arguments.destination,
+            revision=arguments.revision,
+            copy=arguments.copy,
             force=arguments.force,
             dry_run=arguments.dry_run,
             on_plan=show_plan,

@@ -7,6 +7,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from lowcast._printable import printable
+
+__all__ = ["console", "counted", "decibels", "printable", "table"]
+
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
@@ -27,11 +31,6 @@ def table(text_columns: Sequence[str], number_columns: Sequence[str] = ()) -> Ta
     for header in number_columns:
         result.add_column(header, justify="right", no_wrap=True)
     return result
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a name from a file cannot drive the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def decibels(value: float) -> str:

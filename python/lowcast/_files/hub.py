@@ -1,69 +1,184 @@
-"""Models on the Hugging Face hub."""
+"""Models on the Hugging Face hub, each at one commit."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
-from huggingface_hub import (
-    hf_hub_download,
-    list_repo_files,
-    parse_safetensors_file_metadata,
-    snapshot_download,
+import huggingface_hub
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RevisionNotFoundError,
 )
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
+
+from lowcast._files import safetensors
+from lowcast._files.atomic_write import atomic_write
+from lowcast._files.model_folder import ModelFolder, list_folder
 
 _UNKNOWN_MODEL_STATUSES = (401, 403, 404)
+# The library tries downloads again after these, but no other request.
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_SECONDS_BETWEEN_TRIES = (1, 2, 4, 8, 8)
+_MAX_SECONDS_TO_WAIT = 300
+_HEADER_REQUESTS = 8
+
+_Result = TypeVar("_Result")
 
 
-def list_files(model_id: str) -> list[str]:
-    """Ask the hub for a model's files. Raises ConnectionError if the hub gives no answer."""
+def open_folder(model_id: str, revision: str | None = None) -> ModelFolder:
+    """Fix the model's commit, once. Without the hub, use what was downloaded of it before."""
     try:
-        return list_repo_files(model_id)
+        with _asking(model_id, revision):
+            commit = _patiently(
+                lambda: (
+                    huggingface_hub.resolve_revision(
+                        model_id,
+                        revision=revision,
+                        local_files_only=huggingface_hub.is_offline_mode(),
+                    ).resolved
+                )
+            )
+        files = list_files(model_id, commit)
+    except ConnectionError:
+        if snapshot := cached_folder(model_id, revision):
+            return _CachedFolder(model_id, snapshot)
+        raise
+    # For a later run offline. The cache may be read-only.
+    with suppress(OSError), atomic_write(_listing_path(model_id, commit)) as listing:
+        listing.write(json.dumps(files).encode())
+    return _HubFolder(model_id, files, model_id, commit)
+
+
+def list_files(model_id: str, revision: str | None = None) -> list[str]:
+    """Ask the hub for a model's files. Raises ConnectionError if the hub gives no answer."""
+    with _asking(model_id, revision):
+        return _patiently(lambda: huggingface_hub.list_repo_files(model_id, revision=revision))
+
+
+def cached_folder(model_id: str, revision: str | None = None) -> Path | None:
+    """The folder of whatever was downloaded of this model before, if anything was."""
+    try:
+        folder = huggingface_hub.snapshot_download(
+            model_id, revision=revision, allow_patterns=[], local_files_only=True
+        )
+    except LocalEntryNotFoundError:
+        return None
+    return Path(folder)
+
+
+class _HubFolder(ModelFolder):
+    remote = True
+
+    def headers(self, shards: list[str]) -> list[dict[str, safetensors.Tensor]]:
+        with ThreadPoolExecutor(_HEADER_REQUESTS) as pool:
+            return list(pool.map(self._header, shards))
+
+    def _header(self, shard: str) -> dict[str, safetensors.Tensor]:
+        with self._fetching(shard):
+            header = _patiently(
+                lambda: huggingface_hub.parse_safetensors_file_metadata(
+                    self.name, shard, revision=self.commit
+                )
+            )
+        entries = {
+            name: {"dtype": info.dtype, "shape": info.shape, "data_offsets": info.data_offsets}
+            for name, info in header.tensors.items()
+        }
+        return safetensors.list_entries(Path(self.name, shard), entries)
+
+    def _locate(self, file: str) -> Path:
+        with self._fetching(file):
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.commit))
+
+    @contextmanager
+    def _fetching(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except GatedRepoError as error:
+            raise _gated(self.name) from error
+        except Exception as error:
+            raise OSError(f"{self.name}: cannot download {file} ({_cause(error)})") from error
+
+
+class _CachedFolder(ModelFolder):
+    """What the cache holds of a model, which may be only some of its files."""
+
+    def __init__(self, model_id: str, snapshot: Path) -> None:
+        self._snapshot = snapshot
+        self._cached = set(list_folder(snapshot))
+        self._listing = _cached_listing(model_id, snapshot.name)
+        super().__init__(model_id, self._listing or self._cached, model_id, snapshot.name)
+
+    @property
+    def is_fully_listed(self) -> bool:
+        return self._listing is not None
+
+    def unavailable(self, files: Iterable[str]) -> list[str]:
+        return [file for file in files if file not in self._cached]
+
+    def lack_of(self, what: str) -> OSError:
+        return FileNotFoundError(
+            f"{self.name}: the hub cannot be reached, and the cache lacks {what}"
+        )
+
+    def _locate(self, file: str) -> Path:
+        self.require([file])
+        return self._snapshot / file
+
+
+def _listing_path(model_id: str, commit: str) -> Path:
+    return huggingface_hub.cached_assets_path("lowcast", model_id, "files") / f"{commit}.json"
+
+
+def _cached_listing(model_id: str, commit: str) -> list[str] | None:
+    """The model's files as an earlier run saw them, or else as `hf download` did."""
+    with suppress(OSError, ValueError):
+        return list(json.loads(_listing_path(model_id, commit).read_bytes()))
+    with suppress(CachedRepoTreeNotFoundError):
+        tree = huggingface_hub.get_cached_repo_tree(model_id, revision=commit)
+        return [file.path for file in tree]
+    return None
+
+
+def _patiently(request: Callable[[], _Result]) -> _Result:
+    for seconds in _SECONDS_BETWEEN_TRIES:
+        try:
+            return request()
+        except HfHubHTTPError as error:
+            if error.response.status_code not in _PASSING_STATUSES:
+                raise
+            asked = error.response.headers.get("Retry-After", "")
+            time.sleep(min(int(asked), _MAX_SECONDS_TO_WAIT) if asked.isdecimal() else seconds)
+    return request()
+
+
+@contextmanager
+def _asking(model_id: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except GatedRepoError as error:
+        raise _gated(model_id) from error
+    except RevisionNotFoundError as error:
+        raise FileNotFoundError(
+            f"{model_id}: the model has no branch, tag or commit {revision!r}"
+        ) from error
     except Exception as error:  # The types are those of whichever HTTP client the library uses.
-        if isinstance(error, GatedRepoError):
-            raise _gated(model_id) from error
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
         if status in _UNKNOWN_MODEL_STATUSES:
             raise FileNotFoundError(
                 f"{model_id}: no such file or folder, and no model of that name on the hub "
                 "(for a private one, run `hf auth login`)"
             ) from error
+        cause = "HF_HUB_OFFLINE is set" if huggingface_hub.is_offline_mode() else _cause(error)
         raise ConnectionError(
-            f"{model_id}: no such file or folder, and the hub cannot be reached ({_cause(error)})"
+            f"{model_id}: no such file or folder, and the hub cannot be reached ({cause})"
         ) from error
-
-
-def download(model_id: str, file_name: str) -> Path:
-    with _fetching(model_id, file_name):
-        return Path(hf_hub_download(model_id, file_name))
-
-
-def fetch_header(model_id: str, file_name: str) -> dict[str, object]:
-    """The entries of a safetensors file's header, without the download of its data."""
-    with _fetching(model_id, file_name):
-        tensors = parse_safetensors_file_metadata(model_id, file_name).tensors
-    return {
-        name: {"dtype": info.dtype, "shape": info.shape, "data_offsets": info.data_offsets}
-        for name, info in tensors.items()
-    }
-
-
-@contextmanager
-def _fetching(model_id: str, file_name: str) -> Iterator[None]:
-    try:
-        yield
-    except GatedRepoError as error:
-        raise _gated(model_id) from error
-    except Exception as error:
-        raise OSError(f"{model_id}: cannot download {file_name} ({_cause(error)})") from error
-
-
-def cached_folder(model_id: str) -> Path | None:
-    """The folder of whatever was downloaded of this model before, if anything was."""
-    try:
-        return Path(snapshot_download(model_id, allow_patterns=[], local_files_only=True))
-    except LocalEntryNotFoundError:
-        return None
 
 
 def _gated(model_id: str) -> PermissionError:

@@ -1,26 +1,30 @@
 """Finds a model's tensors in a file, in a folder or on the hub, without reading their data."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lowcast._files import safetensors
+from lowcast._files import bounded_json, safetensors
+from lowcast._files.model_folder import CONFIG_FILE, HUB_ID, LocalFolder, ModelFolder, is_hidden
+
+# The key by which a config names its weights' file or index.
+WEIGHTS_KEY = "transformers_weights"
 
 _SUFFIX = ".safetensors"
 _INDEX_SUFFIX = ".safetensors.index.json"
-_USUAL_FILES = ("model" + _INDEX_SUFFIX, "model" + _SUFFIX)
+# In the order in which transformers looks for its own; then ModelSlim's.
+_USUAL_FILES = [
+    stem + suffix
+    for stem in ("model", "quant_model_weights")
+    for suffix in (_SUFFIX, _INDEX_SUFFIX)
+]
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)\.safetensors")
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_HEADER_REQUESTS = 8
 
 
 class Tensor(Protocol):
@@ -75,32 +79,58 @@ class Model:
     tensors: Sequence[Tensor]
     # Other safetensors files in the model's folder: usually copies and variants of the weights.
     unread_files: Sequence[str] = ()
-    # For a folder or a hub id: the names of the files that hold no tensor of the model, and what
-    # gives the path of one, downloading it if need be.
-    other_files: Sequence[str] = ()
-    fetch: Callable[[str], Path] | None = None
-    # The shards are still on the hub, so that the tensors cannot be read.
-    remote: bool = False
+    # None for a model that is one file.
+    folder: ModelFolder | None = None
+    # The folder's shards, and their index if they have one.
+    weight_files: Sequence[str] = ()
 
 
-def open_model(source: str, *, download: bool = True) -> Model:
+def open_model(source: str, *, revision: str | None = None, download: bool = True) -> Model:
     """Open a model folder, a .npy or safetensors file or, if no such path exists, a hub id.
 
     Without `download`, only the headers of a hub model's shards are fetched.
     """
-    if not source:
-        raise ValueError("the source is an empty string")
+    if not source or revision == "":
+        raise ValueError(f"the {'revision' if source else 'source'} is an empty string")
     path = Path(source)
+    if revision is not None and path.exists():
+        raise ValueError(
+            f"{source}: a revision is for a model on the hub, and this is a local path"
+        )
     if path.is_dir():
-        return _open_folder(path)
+        return read_folder(LocalFolder(path))
     if path.is_file():
-        is_npy = path.suffix.lower() == ".npy"
-        return Model([_open_npy(path)] if is_npy else _list_tensors([_read_tensors(path)], {}))
+        if path.suffix.lower() == ".npy":
+            return Model([_open_npy(path)])
+        return Model(list(safetensors.read_header(path).tensors.values()))
     if path.exists():
         raise ValueError(f"{source}: neither a regular file nor a folder")
-    if _HUB_ID.fullmatch(source) and not source.lower().endswith((_SUFFIX, ".npy")):
-        return _open_hub(source, download)
+    if HUB_ID.fullmatch(source) and not source.lower().endswith((_SUFFIX, ".npy")):
+        from lowcast._files import hub  # Slow to import, and of no use for local files.
+
+        return read_folder(hub.open_folder(source, revision), download=download)
     raise FileNotFoundError(f"{source}: no such file or folder")
+
+
+def read_folder(folder: ModelFolder, *, download: bool = True) -> Model:
+    """Open the model that a folder holds, fetching only the files that it is made of."""
+    names = [name for name in folder.files if "/" not in name and not is_hidden(name)]
+    shards = _named_by_config(folder) or _choose_files(folder, names)
+    indexes = [name for name in shards if name.endswith(_INDEX_SUFFIX)]
+    weight_map: dict[str, str] = {}
+    if indexes:
+        weight_map = _read_index(folder.fetch(indexes[0]))
+        shards = sorted(set(weight_map.values()))
+    folder.require(shards)
+    if folder.remote and not download:
+        paths = {name: Path(folder.name, name) for name in shards}
+        headers = folder.headers(shards)
+    else:
+        paths = {name: folder.fetch(name) for name in shards}
+        headers = [safetensors.read_header(path).tensors for path in paths.values()]
+    indexed = {tensor: paths[name] for tensor, name in weight_map.items()}
+    unread = [name for name in names if name.endswith(_SUFFIX) and name not in paths]
+    return Model(_list_tensors(headers, indexed), unread, folder, [*indexes, *shards])
 
 
 def _open_npy(path: Path) -> NpyTensor:
@@ -113,56 +143,23 @@ def _open_npy(path: Path) -> NpyTensor:
     return NpyTensor(path.name, mapped)
 
 
-def _open_folder(folder: Path) -> Model:
-    paths = [*folder.iterdir(), *folder.glob("[!.]*/*")]
-    names = [path.relative_to(folder).as_posix() for path in paths if not path.is_dir()]
-    return _open_files(str(folder), names, folder.joinpath)
+def _named_by_config(folder: ModelFolder) -> list[str]:
+    if CONFIG_FILE not in folder.files or folder.unavailable([CONFIG_FILE]):
+        return []
+    path = folder.fetch(CONFIG_FILE)
+    name = bounded_json.read_object(path).get(WEIGHTS_KEY)
+    if name is None:
+        return []
+    if not isinstance(name, str) or not name.endswith((_SUFFIX, _INDEX_SUFFIX)):
+        raise ValueError(f"{path}: {WEIGHTS_KEY} is {name!r}, not a safetensors file or index")
+    if str(PurePosixPath(name)) not in folder.files:
+        raise ValueError(f"{path}: {WEIGHTS_KEY} is {name!r}, which is not in the model's folder")
+    return [str(PurePosixPath(name))]
 
 
-def _open_hub(model_id: str, download: bool) -> Model:
-    from lowcast._files import hub  # Slow to import, and of no use for local files.
-
-    try:
-        names = hub.list_files(model_id)
-    except ConnectionError:
-        if folder := hub.cached_folder(model_id):
-            return _open_folder(folder)
-        raise
-    fetch_header = None if download else partial(hub.fetch_header, model_id)
-    return _open_files(model_id, names, partial(hub.download, model_id), fetch_header)
-
-
-def _open_files(
-    source: str,
-    all_names: list[str],
-    fetch: Callable[[str], Path],
-    fetch_header: Callable[[str], Mapping[str, object]] | None = None,
-) -> Model:
-    """Open the model that a list of files holds, fetching only those that it is made of."""
-    visible = sorted(name for name in all_names if "/." not in f"/{name}")
-    names = [name for name in visible if "/" not in name]
-    chosen = _choose_files(source, names)
-    used = set(chosen)
-    weight_map: dict[str, str] = {}
-    if chosen[0].endswith(_INDEX_SUFFIX):
-        weight_map = _read_index(fetch(chosen[0]))
-        chosen = sorted(set(weight_map.values()))
-    if fetch_header is None:
-        paths = {name: fetch(name) for name in chosen}
-        shards = [_read_tensors(path) for path in paths.values()]
-    else:
-        paths = {name: Path(source, name) for name in chosen}
-        with ThreadPoolExecutor(_HEADER_REQUESTS) as pool:
-            headers = pool.map(fetch_header, chosen)
-            shards = list(map(safetensors.list_entries, paths.values(), headers))
-    indexed = {tensor: paths[name] for tensor, name in weight_map.items()}
-    unread = [name for name in names if name.endswith(_SUFFIX) and name not in paths]
-    others = [name for name in visible if name not in used and name not in paths]
-    return Model(_list_tensors(shards, indexed), unread, others, fetch, fetch_header is not None)
-
-
-def _choose_files(source: str, names: list[str]) -> list[str]:
+def _choose_files(folder: ModelFolder, names: list[str]) -> list[str]:
     """Choose one index, or else the safetensors files to read."""
+    source = folder.name
     for name in _USUAL_FILES:
         if name in names:
             return [name]
@@ -171,6 +168,10 @@ def _choose_files(source: str, names: list[str]) -> list[str]:
             raise ValueError(f"{source}: cannot choose between {' and '.join(indexes)}")
         return indexes
     files = [name for name in names if name.endswith(_SUFFIX)]
+    # An adapter is no part of the model that it lies beside.
+    files = [name for name in files if name != "adapter_model.safetensors"] or files
+    if not files and not folder.is_fully_listed:
+        raise folder.lack_of("its .safetensors files")
     if not files:
         raise ValueError(
             f"{source}: no .safetensors file at the top level; .bin, .pt and .gguf are not read"
@@ -184,22 +185,16 @@ def _choose_files(source: str, names: list[str]) -> list[str]:
 
 def _read_index(path: Path) -> dict[str, str]:
     """Read the map from tensor names to file names."""
-    try:
-        index = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}: not valid JSON: {error}") from None
-    weight_map = index.get("weight_map") if isinstance(index, dict) else None
+    weight_map = bounded_json.read_object(path).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
         raise ValueError(f"{path}: no weight_map from tensor names to file names")
+    if not weight_map:
+        raise ValueError(f"{path}: the weight_map is empty")
     # Judged by name, not by where links lead: in the hub's cache, every file is a link.
     for name in set(weight_map.values()):
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise ValueError(f"{path}: the shard {name!r} is outside the model's folder")
     return weight_map
-
-
-def _read_tensors(path: Path) -> dict[str, safetensors.Tensor]:
-    return safetensors.read_header(path).tensors
 
 
 def _list_tensors(

@@ -21,6 +21,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from lowcast._files import bounded_json, git_lfs
 from lowcast._files.atomic_write import atomic_write
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -44,13 +45,19 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F64": np.dtype(np.float64),
     "C64": np.dtype(np.complex64),
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# A file packs these tighter than NumPy can, so they are read and written only as bytes.
+PACKED_BITS: dict[np.dtype[Any], int] = {
+    np.dtype(ml_dtypes.float4_e2m1fn): 4,
+    np.dtype(ml_dtypes.float6_e2m3fn): 6,
+    np.dtype(ml_dtypes.float6_e3m2fn): 6,
+}
+_ALL_DTYPES = DTYPES | dict(zip(("F4", "F6_E2M3", "F6_E3M2"), PACKED_BITS, strict=True))
+_DTYPE_NAMES = {dtype: name for name, dtype in _ALL_DTYPES.items()}
 
 _METADATA_KEY = "__metadata__"
 _LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_MAX_HEADER_BYTES = 25_000_000  # As on the hub. It is room for about 200,000 tensors.
 _MAX_RANK = 32  # NumPy 1's limit.
-_GIT_LFS_SIGNATURE = b"version https://git-lfs"
 _ELEMENTS_PER_WRITE = 1 << 20
 _BYTES_PER_FLUSH = 1 << 25
 
@@ -63,7 +70,7 @@ class Spec(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return _bit_count(self.dtype, self.shape) // 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +85,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return _bit_count(self.dtype, self.shape) // 8
 
     def read(self) -> NDArray[Any]:
         return self._read(self.offset, self.shape)
@@ -96,7 +103,12 @@ class Tensor:
             raise IndexError(f"tensor {self.name!r} of {self.shape} has no elements {start}:{stop}")
         return self._read(self.offset + start * self.dtype.itemsize, (stop - start,))
 
+    def as_bytes(self) -> "Tensor":
+        return Tensor(self.path, self.name, DTYPES["U8"], (self.nbytes,), self.offset)
+
     def _read(self, offset: int, shape: tuple[int, ...]) -> NDArray[Any]:
+        if self.dtype in PACKED_BITS:
+            raise ValueError(f"{self.path}: tensor {self.name!r} is packed {self.dtype.name}")
         array = np.empty(shape, self.dtype)
         with self.path.open("rb") as file:
             file.seek(offset)
@@ -158,8 +170,10 @@ class PieceWriter:
         self._lock = threading.Lock()
 
     def write(self, name: str, start: int, piece: NDArray[Any]) -> None:
-        """Set `tensor.ravel()[start : start + piece.size]`."""
+        """Set `tensor.ravel()[start : start + piece.size]`, or those bytes of a packed tensor."""
         spec = self._specs[name]
+        if spec.dtype in PACKED_BITS:
+            spec = Spec(DTYPES["U8"], (spec.nbytes,))
         if piece.dtype != spec.dtype or not 0 <= start <= math.prod(spec.shape) - piece.size:
             raise ValueError(
                 f"tensor {name!r} of {spec.dtype} {spec.shape} has no place for "
@@ -219,6 +233,10 @@ def write(
                 start += piece.size
 
 
+def _bit_count(dtype: np.dtype[Any], shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * PACKED_BITS.get(dtype, 8 * dtype.itemsize)
+
+
 def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
     while data:
         count = os.pwrite(descriptor, data, offset)
@@ -227,14 +245,18 @@ def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
 
 def _read_header_text(path: Path, file_size: int) -> bytes:
     with path.open("rb") as file:
-        start = file.read(len(_GIT_LFS_SIGNATURE))
-        if start == _GIT_LFS_SIGNATURE:
-            raise ValueError("this is a Git LFS pointer, not the data; run `git lfs pull`")
+        start = file.read(len(git_lfs.SIGNATURE))
+        git_lfs.refuse_pointer(start)
         if file_size <= _LENGTH_BYTES:
             raise ValueError(f"the file is cut off: it has only {file_size} bytes")
         length = int.from_bytes(start[:_LENGTH_BYTES], "little")
-        if length > _MAX_HEADER_BYTES or not start[_LENGTH_BYTES:].startswith(b"{"):
+        if not start[_LENGTH_BYTES:].startswith(b"{"):
             raise ValueError("not a safetensors file")
+        if length > _MAX_HEADER_BYTES:
+            raise ValueError(
+                f"the header of {length:,} bytes is over the limit of "
+                f"{_MAX_HEADER_BYTES // 10**6} MB"
+            )
         if _LENGTH_BYTES + length > file_size:
             raise ValueError(f"the file is cut off in its header of {length} bytes")
         file.seek(_LENGTH_BYTES)
@@ -243,9 +265,9 @@ def _read_header_text(path: Path, file_size: int) -> bytes:
 
 def _parse_json(text: bytes) -> dict[str, Any]:
     try:
-        entries: dict[str, Any] = json.loads(text.decode(), object_pairs_hook=unique_keys)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"the header is not valid JSON: {error}") from None
+        entries: dict[str, Any] = bounded_json.parse(text, unique_keys)
+    except ValueError as error:
+        raise ValueError(f"the header is {error}") from None
     return entries
 
 
@@ -275,13 +297,15 @@ def _parse_tensor(path: Path, name: str, entry: object, data_start: int) -> Tens
             pass
         case _:
             raise ValueError(f"tensor {name!r} lacks a valid dtype, shape or data_offsets")
-    if dtype not in DTYPES:
+    if dtype not in _ALL_DTYPES:
         raise ValueError(f"tensor {name!r} has the unsupported dtype {dtype!r}")
     # An extent of 0 would hide the others from the comparison of sizes below.
-    span = math.prod(filter(None, shape[:_MAX_RANK])) * DTYPES[dtype].itemsize
+    span = math.prod(filter(None, shape[:_MAX_RANK])) * _ALL_DTYPES[dtype].itemsize
     if len(shape) > _MAX_RANK or span > sys.maxsize:
         raise ValueError(f"tensor {name!r} has a shape that no array can have")
-    tensor = Tensor(path, name, DTYPES[dtype], tuple(shape), data_start + begin)
+    tensor = Tensor(path, name, _ALL_DTYPES[dtype], tuple(shape), data_start + begin)
+    if _bit_count(tensor.dtype, tensor.shape) % 8:
+        raise ValueError(f"tensor {name!r} is {dtype} {shape}, which ends within a byte")
     if end - begin != tensor.nbytes:
         raise ValueError(
             f"tensor {name!r} is {dtype} {shape}, which takes {tensor.nbytes} bytes, "

@@ -1,36 +1,32 @@
 """The checkpoint that is read: its config, its tensors and the files that go with them."""
 
 import hashlib
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lowcast._files.model_files import Model
-from lowcast._files.safetensors import Tensor
+from lowcast._files.bounded_json import read_object
+from lowcast._files.model_files import WEIGHTS_KEY, Model
+from lowcast._files.model_folder import CONFIG_FILE
+from lowcast._files.safetensors import PACKED_BITS, Tensor
 from lowcast.checkpoint._formats import compressed_tensors, fp8, modelslim
-from lowcast.checkpoint._values import MODEL_DTYPES, Decoded, DType, Stored, Values
+from lowcast.checkpoint._local_paths import without_local_paths
+from lowcast.checkpoint._values import MODEL_DTYPES, Decoded, DType, Packed, Stored, Values
 
-CONFIG_FILE = "config.json"
+__all__ = ["CONFIG_FILE", "Source", "nested_configs", "read_source"]
 
 # Where a model of several parts keeps its language model's settings.
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
-_OTHER_WEIGHTS = re.compile(
-    r"\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|ot|onnx|onnx_data|tflite|npz|index\.json)$"
-    r"|^(recipe\.yaml|params\.json|(hf_quant|quant|quantize|quantization)_config\.json)$"
-)
-# Chat templates, and the modules of sentence-transformers, such as 1_Pooling.
-_NEEDED_FOLDER = re.compile(r"(additional_chat_templates|\d+_\w+)/")
 _LEFTOVER_SCALE = re.compile(r"\.([qkv]_scale|kv_scale|input_scale|activation_scale)$")
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    # Without any word of quantization.
+    # Without any word of quantization, of the weights' files, or of where the model was made.
     config: dict[str, Any]
     # Changes with the config, and with which tensors of which shards count.
     settings_digest: str
@@ -41,9 +37,10 @@ class Source:
     # How the source is quantized, if it is.
     quantization: str | None
     dropped_tensors: list[str]
-    copied_files: list[str]
-    skipped_files: list[str]
     fetch: Callable[[str], Path]
+    # Only a conversion chooses these, since that takes more of the model's files.
+    copied_files: list[str] = field(default_factory=list)
+    skipped_files: list[str] = field(default_factory=list)
 
     @property
     def model_types(self) -> set[str]:
@@ -64,15 +61,24 @@ class Source:
 
 
 def read_source(name: str, model: Model) -> Source:
-    if model.fetch is None:
+    folder = model.folder
+    if folder is None:
         raise ValueError(f"{name}: this is one file; name the model's folder, with its config.json")
-    if CONFIG_FILE not in model.other_files:
+    if CONFIG_FILE not in folder.files and not folder.is_fully_listed:
+        raise folder.lack_of(CONFIG_FILE)
+    if CONFIG_FILE not in folder.files:
         raise ValueError(f"{name}: no {CONFIG_FILE}, which says how the weights are laid out")
-    config = _read_object(model.fetch(CONFIG_FILE))
+    config = without_local_paths(read_object(folder.fetch(CONFIG_FILE)))
+    config.pop(WEIGHTS_KEY, None)  # The output's weights have the usual names.
+    if "configuration_files" in config:
+        raise ValueError(
+            f"{name}: configuration_files in {CONFIG_FILE} makes loaders read another config; "
+            f"save the one that counts as {CONFIG_FILE}"
+        )
     settings = [part.pop("quantization_config", None) for part in nested_configs(config)]
     description = None
-    if modelslim.DESCRIPTION_FILE in model.other_files:
-        description = _read_object(model.fetch(modelslim.DESCRIPTION_FILE))
+    if modelslim.DESCRIPTION_FILE in folder.files:
+        description = read_object(folder.fetch(modelslim.DESCRIPTION_FILE))
 
     tensors = {tensor.name: tensor for tensor in model.tensors if isinstance(tensor, Tensor)}
     plain = dict(tensors)
@@ -80,11 +86,13 @@ def read_source(name: str, model: Model) -> Source:
     dropped = [key for key in plain if quantization and _LEFTOVER_SCALE.search(key)]
     for key in dropped:
         del plain[key]
-    by_origin: dict[str, Values] = {key: Stored(tensor) for key, tensor in plain.items()}
+    by_origin: dict[str, Values] = {
+        key: Packed(tensor) if tensor.dtype in PACKED_BITS else Stored(tensor)
+        for key, tensor in plain.items()
+    }
     by_origin |= {values.origin.name: values for values in decoded}
     _refuse_stray_codes(plain)
 
-    others = [f for f in model.other_files if f not in (CONFIG_FILE, modelslim.DESCRIPTION_FILE)]
     return Source(
         name=name,
         config=config,
@@ -99,9 +107,7 @@ def read_source(name: str, model: Model) -> Source:
         stored_bytes=sum(tensor.nbytes for tensor in tensors.values()),
         quantization=quantization if decoded else None,
         dropped_tensors=dropped,
-        copied_files=[file for file in others if _is_needed(file)],
-        skipped_files=[file for file in others if not _is_needed(file)],
-        fetch=model.fetch,
+        fetch=folder.fetch,
     )
 
 
@@ -109,16 +115,6 @@ def nested_configs(config: dict[str, Any]) -> list[dict[str, Any]]:
     """The config, and then those of its language model, outermost first."""
     inner = (config.get(key) for key in _TEXT_CONFIGS)
     return [config, *(c for part in inner if isinstance(part, dict) for c in nested_configs(part))]
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}: not valid JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise ValueError(f"{path}: not a JSON object")
-    return document
 
 
 def _decode(
@@ -141,7 +137,11 @@ def _decode(
 
 
 def _refuse_stray_codes(tensors: Mapping[str, Tensor]) -> None:
+    # A packed tensor is copied as it is, and so are its scales.
+    packed = {t.name.rpartition(".")[0] for t in tensors.values() if t.dtype in PACKED_BITS}
     for tensor in tensors.values():
+        if "scale" in tensor.name and tensor.name.rpartition(".")[0] in packed:
+            continue
         is_weight = tensor.name.endswith((".weight", ".weight_packed", ".qweight"))
         if tensor.dtype.name.startswith("float8") or (is_weight and tensor.dtype.kind in "iu"):
             raise ValueError(
@@ -160,7 +160,3 @@ def _model_dtype(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> DType
         if tensor.dtype.name in MODEL_DTYPES:
             sizes[tensor.dtype.name] += tensor.nbytes
     return MODEL_DTYPES[sizes.most_common(1)[0][0]]
-
-
-def _is_needed(file: str) -> bool:
-    return bool(_NEEDED_FOLDER.match(file)) or not ("/" in file or _OTHER_WEIGHTS.search(file))

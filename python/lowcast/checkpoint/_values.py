@@ -87,6 +87,26 @@ class Stored(Values):
             return flat.reshape(stop - start, self.columns).astype(dtype, copy=False)
 
 
+class Packed(Values):
+    """A tensor whose elements are smaller than a byte. It can only be copied, a byte to a row."""
+
+    __slots__ = ()
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor.name, tensor.shape, tensor.dtype, tensor, tensor.nbytes)
+
+    @property
+    def columns(self) -> int:
+        return 1
+
+    @property
+    def rows(self) -> int:
+        return self.stored_bytes
+
+    def read(self, start: int, stop: int, dtype: DType) -> Array:
+        return self.origin.as_bytes().read_elements(start, stop).reshape(-1, 1)
+
+
 class Decoded(Values):
     """A quantized matrix, or a stack of them, with a scale for each block.
 

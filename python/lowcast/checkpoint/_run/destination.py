@@ -4,19 +4,25 @@ Beside DST, `DST.lowcast-partial` holds the `output` so far, a record of each fi
 for an instant, the `replaced` DST.
 """
 
-import fcntl
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from lowcast._files.atomic_write import atomic_write
+from lowcast._files.model_folder import CONFIG_FILE, LocalFolder
+from lowcast.checkpoint._publish import permissions
+from lowcast.checkpoint._publish.copies import other_work
 from lowcast.checkpoint._run.stream import Errors
 
 _SUFFIX = ".lowcast-partial"
 _RECORD_VERSION = 1
+_LOCK = "lock"
+_WORK_ENTRY = re.compile(rf"{_LOCK}|output|replaced|.+\.safetensors\.json|\.lowcast-\w+\.tmp")
+_WEIGHTS = re.compile(r"[^/]+\.(safetensors|bin)")
 
 
 class Destination:
@@ -29,6 +35,7 @@ class Destination:
         self.work_folder = Path(f"{self._path}{_SUFFIX}")
         self.output = self.work_folder / "output"
         self._replaced = self.work_folder / "replaced"
+        self._copied: frozenset[str] = frozenset()
 
     def check(self, inputs: Iterable[Path]) -> None:
         """Refuse a destination that would cost the user any of `inputs`, or anything unasked."""
@@ -41,29 +48,65 @@ class Destination:
                 raise ValueError(f"{self._name}: the destination is or holds the input {path}")
             if path.is_dir() and _holds(path, self._path):
                 raise ValueError(f"{self._name}: the destination is inside the source {path}")
+        self._check_work_folder()
         if not self._path.exists():
             return
         if not self._force:
-            raise FileExistsError(f"{self._name}: exists already; --force replaces it")
+            raise FileExistsError(
+                f"{self._name}: exists already; --force replaces a model folder or an empty one"
+            )
         if self._path.is_mount() or _holds(self._path, Path.cwd()):
             raise ValueError(
                 f"{self._name}: a mount point, or a folder that this command runs in, cannot be "
                 "replaced; name a new folder inside it"
             )
 
+    def check_contents(self, copied: Iterable[str]) -> None:
+        """Refuse to replace anything but a model, whose files may include those to be `copied`."""
+        self._copied = frozenset(copied)
+        if not self._path.exists():
+            return
+        rule = "--force replaces only a model folder or an empty one"
+        if not self._path.is_dir():
+            raise FileExistsError(f"{self._name}: not a folder; {rule}")
+        folder = LocalFolder(self._path)
+        if not folder.files:
+            return
+        if CONFIG_FILE not in folder.files or not any(map(_WEIGHTS.fullmatch, folder.files)):
+            raise FileExistsError(f"{self._name}: holds {_some(folder.files)} and no model; {rule}")
+        if others := [file for file in other_work(folder) if file not in self._copied]:
+            raise FileExistsError(
+                f"{self._name}: holds {_some(others)} beside its model, and --force deletes only "
+                "a model's own files; move the rest, or name another folder"
+            )
+
     @contextmanager
     def open(self) -> Iterator[None]:
-        """Take the work folder for this process, with whatever an earlier run left in it."""
-        self.work_folder.mkdir(parents=True, exist_ok=True)
-        with (self.work_folder / "lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OSError(f"{self._name}: another conversion is writing it") from None
-            if self._replaced.exists() and not self._path.exists():
+        """Take the work folder for this process, with whatever an earlier run left in it.
+
+        An error leaves the folder for the next run, if a shard is finished.
+        """
+        import filelock  # Only now, as every command imports this module.
+
+        self._check_work_folder()
+        self.work_folder.parent.mkdir(parents=True, exist_ok=True)
+        # Closed to other users, since its files get their permissions only at the end.
+        self.work_folder.mkdir(0o700, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.work_folder / _LOCK).acquire(blocking=False)
+        except filelock.Timeout:
+            raise OSError(f"{self._name}: another conversion is writing it") from None
+        with lock:
+            if self._replaced.exists() and self.output.exists() and not self._path.exists():
                 self._replaced.rename(self._path)  # That run was killed between its two renames.
+            _remove(self._replaced)
             self.output.mkdir(exist_ok=True)
-            yield
+            try:
+                yield
+            except BaseException:
+                if not (self._replaced.exists() or any(self.output.glob("*.safetensors"))):
+                    self.discard()
+                raise
 
     def resume(self, shards: Iterable[str], fingerprint: str) -> dict[str, Errors]:
         """The shards that an earlier run of the same conversion finished. All else is deleted."""
@@ -80,11 +123,13 @@ class Destination:
             file.write(json.dumps(record).encode())
 
     def publish(self) -> None:
-        for folder in (*(path for path in self.output.iterdir() if path.is_dir()), self.output):
-            _flush(folder)
-        self.check(())  # Something may have taken the name meanwhile.
+        for folder, _, _ in os.walk(self.output):
+            _flush(Path(folder))
+        # Something may have taken the name, or been put in the folder, meanwhile.
+        self.check(())
+        self.check_contents(self._copied)
         if self._path.exists():
-            _remove(self._replaced)
+            permissions.restrict(self.output, [self._path.stat()])
             self._path.rename(self._replaced)
         try:
             self.output.rename(self._path)
@@ -96,7 +141,26 @@ class Destination:
         self.discard()
 
     def discard(self) -> None:
-        shutil.rmtree(self.work_folder)
+        # The lock goes last, so that what a kill leaves here is still known as a conversion's.
+        for path in self.work_folder.glob("*"):
+            if path.name != _LOCK:
+                _remove(path)
+        _remove(self.work_folder)
+
+    def _check_work_folder(self) -> None:
+        folder = self.work_folder
+        if not os.path.lexists(folder):
+            return
+        if folder.is_dir() and not folder.is_symlink():
+            entries = list(folder.iterdir())
+            names = [path.name for path in entries]
+            is_usual = _LOCK in names and all(map(_WORK_ENTRY.fullmatch, names))
+            if not entries or (is_usual and not any(path.is_symlink() for path in entries)):
+                return
+        raise FileExistsError(
+            f"{folder}: a conversion needs this name for its work, but it holds something else; "
+            "move it, or name another destination"
+        )
 
     def _record_path(self, shard: str) -> Path:
         return self.work_folder / f"{shard}.json"
@@ -113,6 +177,11 @@ class Destination:
             return {name: (signal, noise) for name, (signal, noise) in record["errors"].items()}
         except (FileNotFoundError, ValueError, LookupError, TypeError):
             return None
+
+
+def _some(files: Iterable[str]) -> str:
+    first, *others = sorted(files, key=lambda file: file.startswith("."))
+    return f"{first} (and {len(others):,} more)" if others else first
 
 
 def _holds(folder: Path, path: Path) -> bool:

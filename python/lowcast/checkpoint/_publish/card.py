@@ -1,0 +1,126 @@
+"""The model card of an output."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from huggingface_hub.repocard_data import ModelCardData
+
+import lowcast
+from lowcast._files.model_folder import ModelFolder
+from lowcast._printable import printable
+from lowcast.checkpoint._publish.source_card import (
+    CREDITS_HEADING,
+    HISTORY_HEADING,
+    TAG,
+    SourceCard,
+)
+from lowcast.checkpoint._report import Report
+
+_VERDICTS = {
+    True: "It loads in {}",
+    False: "A plain load in {} does not work",
+    None: "It is untried in {}",
+}
+
+
+def model_card(
+    report: Report,
+    config: dict[str, Any],
+    source: ModelFolder,
+    source_card: SourceCard,
+    command: Sequence[str],
+) -> str:
+    """The same conversion gives the same card, wherever its files are.
+
+    Args:
+        command: The subcommand, and then its options.
+    """
+    base = source.hub_id or source_card.original
+    form = report.scheme or report.dtype
+    parts = [
+        f"---\n{_metadata(report, base, source_card)}\n---",
+        f"# {_text(base.rpartition('/')[2]) if base else 'A model'} in {form}",
+        _summary(report, base),
+        "## How to load it",
+        "`MODEL` stands for this folder, or for its id on the hub.",
+        *(_loaders(report) if report.loaders else [_block(_plain_usage(config), "python")]),
+        f"## {HISTORY_HEADING}",
+        source_card.history,
+        *_step(source, command),
+    ]
+    if source_card.credits:
+        parts += [f"## {CREDITS_HEADING}", source_card.credits]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _metadata(report: Report, base: str | None, source_card: SourceCard) -> str:
+    metadata = dict(source_card.metadata)
+    tags = [TAG, report.scheme, report.format] if report.scheme else [TAG]
+    metadata["tags"] = [*metadata.get("tags", ()), *tags]
+    if base and report.scheme:
+        metadata["base_model_relation"] = "quantized"
+    # With a library's name, the hub shows that library's plain load as the way to use the model.
+    if any(loader.name == "transformers" and loader.loads is False for loader in report.loaders):
+        metadata.pop("library_name", None)
+    return ModelCardData(base_model=base, **metadata).to_yaml()
+
+
+def _summary(report: Report, base: str | None) -> str:
+    subject = _code(base) if base else "a model"
+    layers = f"{len(report.layers):,} layer{'' if len(report.layers) == 1 else 's'}"
+    if report.scheme is None:
+        change = f"decoded to {report.dtype}. They keep the error of their quantization"
+    else:
+        groups = f" in groups of {report.group_size}" if report.group_size else ""
+        change = f"quantized to {report.scheme}{groups}, in the format {report.format}"
+    return (
+        f"This is {subject} with the weights of {layers} {change}. "
+        "Scores that were measured on the original do not hold for it."
+    )
+
+
+def _loaders(report: Report) -> Iterator[str]:
+    for loader in report.loaders:
+        verdict = _VERDICTS[loader.loads].format(loader.name)
+        if loader.loads is not None and not loader.tried:
+            verdict += ", judging by that program's source"
+        yield f"{verdict}: {_text(loader.note.rstrip('.'))}." if loader.note else f"{verdict}."
+        if loader.usage:
+            is_python = re.search(r"^(from|import) ", loader.usage, re.M)
+            yield _block(loader.usage, "python" if is_python else "sh")
+
+
+def _plain_usage(config: dict[str, Any]) -> str:
+    """For a float model, with the class that its config names."""
+    classes, options = config.get("architectures"), ""
+    if isinstance(auto_map := config.get("auto_map"), dict):
+        if custom := [name for name in auto_map if name.startswith("AutoModel")]:
+            classes, options = [max(custom, key=len)], ", trust_remote_code=True"
+    name = classes[0] if isinstance(classes, list) and classes else None
+    if not (isinstance(name, str) and name.isidentifier()):
+        name = "AutoModel"
+    return f"from transformers import {name}\n\nmodel = {name}.from_pretrained(MODEL{options})"
+
+
+def _step(source: ModelFolder, command: Sequence[str]) -> Iterator[str]:
+    origin, arguments = "a local folder", ["SRC", "DST"]
+    if source.hub_id and source.commit:
+        origin = f"{_code(source.hub_id)} at commit {_code(source.commit)}"
+        arguments = [source.hub_id, "DST", "--revision", source.commit]
+    yield f"lowcast {lowcast.__version__} converted {origin}:"
+    yield _block(printable(shlex.join(["lowcast", command[0], *arguments, *command[1:]])), "sh")
+
+
+def _text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>&~$]", r"\\\g<0>", printable(text))
+
+
+def _code(text: str) -> str:
+    return _text(text) if "`" in text else f"`{printable(text)}`"
+
+
+def _block(code: str, language: str) -> str:
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", code)))
+    return f"{fence}{language}\n{code.strip()}\n{fence}"

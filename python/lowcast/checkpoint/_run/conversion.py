@@ -1,0 +1,202 @@
+"""One conversion, from opening its source to the finished folder."""
+
+import errno
+import hashlib
+import io
+import json
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+import lowcast
+from lowcast._files.atomic_write import atomic_write
+from lowcast._files.model_files import Model, open_model, read_folder
+from lowcast._files.model_folder import CONFIG_FILE
+from lowcast._sqnr import sqnr_db
+from lowcast.checkpoint._local_paths import keys_with_local_paths
+from lowcast.checkpoint._plan import Plan
+from lowcast.checkpoint._publish import permissions
+from lowcast.checkpoint._publish.copies import CARD_FILE, Copies, choose_copies
+from lowcast.checkpoint._report import Report
+from lowcast.checkpoint._run.destination import Destination
+from lowcast.checkpoint._run.stream import Errors, write_shard
+from lowcast.checkpoint._source import Source, read_source
+
+OnPlan = Callable[[Report], object]
+OnProgress = Callable[[int, int], object]
+
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@dataclass(frozen=True)
+class _Work:
+    plan: Plan
+    copies: Copies
+    weight_files: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    src: str
+    revision: str | None
+    copy: Sequence[str]
+    # What is read beside the source.
+    inputs: Sequence[Path]
+    destination: Destination
+    make_plan: Callable[[Source], Plan]
+    # Changes with every option that the bytes of a shard depend on.
+    settings: str
+    # For the model card: the subcommand and its options, with no path.
+    command: Sequence[str]
+
+    def run(self, dry_run: bool, on_plan: OnPlan | None, on_progress: OnProgress | None) -> Report:
+        lowcast.active_target(), lowcast.get_num_threads()  # A bad variable fails here, early.
+        folders = [Path(self.src)] if self.src and Path(self.src).exists() else []
+        self.destination.check([*folders, *self.inputs])
+        work = self._plan(open_model(self.src, revision=self.revision, download=False))
+        folder, copies = work.copies.folder, work.copies
+        self.destination.check_contents(copies.copied)
+        is_quantized = work.plan.source.quantization is not None
+        if not folder.remote:
+            copies.fetch(quantized_source=is_quantized)
+        if on_plan:
+            on_plan(work.plan.report)
+        if dry_run:
+            return work.plan.report
+        if folder.remote:
+            del work  # Two plans of a large model would double the memory.
+            copies.fetch(quantized_source=is_quantized)
+            work = self._plan(read_folder(folder))
+        self.destination.check([folder.fetch(CONFIG_FILE).parent, *folder.fetched.values()])
+
+        start = time.perf_counter()
+        with self.destination.open():
+            try:
+                errors, resumed = self._write(work, on_progress)
+            except OSError as error:
+                if error.errno not in _OUT_OF_SPACE:
+                    raise
+                advice = f"{error.strerror}. Make room, and run the same command to go on"
+                raise OSError(error.errno, advice, str(self.destination.work_folder)) from error
+            self.destination.publish()
+        report = replace(work.plan.report, written=True, resumed_shards=resumed)
+        return replace(_with_errors(report, errors), seconds=time.perf_counter() - start)
+
+    def _plan(self, model: Model) -> _Work:
+        source = read_source(self.src, model)
+        folder = model.folder
+        assert folder is not None
+        quantizing = self.command[0] == "quantize"
+        copies = choose_copies(folder, model.weight_files, self.copy, quantizing=quantizing)
+        plan = self.make_plan(source)
+        notes = [
+            f"{key} in {CONFIG_FILE} is a local path. It is kept, since a loader may read it."
+            for key in keys_with_local_paths(source.config)
+        ]
+        report = replace(
+            plan.report,
+            revision=folder.commit,
+            copied_files=tuple(copies.copied),
+            skipped_files=tuple(copies.skipped),
+            notes=(*plan.report.notes, *notes),
+        )
+        return _Work(replace(plan, report=report), copies, model.weight_files)
+
+    def _write(self, work: _Work, on_progress: OnProgress | None) -> tuple[Errors, int]:
+        plan, folder, output = work.plan, work.copies.folder, self.destination.output
+        stamps = [(file, folder.stamp(file)) for file in work.weight_files]
+        state = (lowcast.__version__, self.settings, plan.source.settings_digest, stamps)
+        fingerprint = hashlib.sha256(ascii(state).encode()).hexdigest()
+        finished = self.destination.resume(plan.shards, fingerprint)
+        # First, since a file that cannot be read should not cost the wait for the shards.
+        work.copies.write(output)
+        self._write_card(work)
+        try:
+            errors = self._write_shards(plan, fingerprint, finished, on_progress)
+        except (OSError, ValueError):
+            self._refuse_changes(work)  # The likelier cause.
+            raise
+        self._refuse_changes(work)
+        for name, document in plan.documents.items():
+            with atomic_write(output / name) as file:
+                text = io.TextIOWrapper(file, "ascii")
+                json.dump(document, text, indent=2)
+                text.write("\n")
+                text.detach()
+        _restrict_permissions(work, output)
+        return errors, len(finished)
+
+    def _write_shards(
+        self,
+        plan: Plan,
+        fingerprint: str,
+        finished: dict[str, Errors],
+        on_progress: OnProgress | None,
+    ) -> Errors:
+        sizes = {
+            shard: sum(job.values.stored_bytes for job in jobs)
+            for shard, jobs in plan.shards.items()
+        }
+        done, total = sum(sizes[shard] for shard in finished), sum(sizes.values())
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            if on_progress:
+                on_progress(done, total)
+
+        advance(0)
+        errors: Errors = {}
+        for shard, jobs in plan.shards.items():
+            if shard in finished:
+                errors |= finished[shard]
+            else:
+                of_shard = write_shard(self.destination.output / shard, jobs, advance)
+                self.destination.record(shard, fingerprint, of_shard)
+                errors |= of_shard
+        return errors
+
+    def _write_card(self, work: _Work) -> None:
+        # Only now, as every command imports this module.
+        from lowcast.checkpoint._publish.card import model_card
+        from lowcast.checkpoint._publish.source_card import SourceCard, read_card
+
+        plan, folder, name = work.plan, work.copies.folder, work.copies.card
+        source_card = read_card(folder.fetch(name)) if name else SourceCard()
+        card = model_card(plan.report, plan.source.config, folder, source_card, self.command)
+        with atomic_write(self.destination.output / CARD_FILE) as file:
+            file.write(card.encode(errors="replace"))
+
+    def _refuse_changes(self, work: _Work) -> None:
+        if changed := work.copies.folder.changed_files():
+            if not {*work.weight_files, CONFIG_FILE}.isdisjoint(changed):
+                self.destination.discard()  # No finished shard is of use.
+            raise ValueError(
+                f"{self.src}: the source changed while it was read ({changed[0]}); "
+                "run the same command again"
+            )
+
+
+def _restrict_permissions(work: _Work, output: Path) -> None:
+    """A copy follows its original, and so does a folder. A new file follows what it tells of."""
+    folder, copies = work.copies.folder, work.copies
+    config = folder.fetch(CONFIG_FILE)
+    weights = [folder.fetch(file).stat() for file in work.weight_files]
+    originals = dict.fromkeys(work.plan.shards, weights)
+    originals |= {name: [config.stat()] for name in work.plan.documents}
+    originals[CARD_FILE] = [config.stat(), folder.fetch(copies.card or CONFIG_FILE).stat()]
+    originals |= {file: [folder.fetch(file).stat()] for file in copies.copied}
+    for parent in {parent for file in originals for parent in PurePosixPath(file).parents}:
+        originals[str(parent)] = [(config.parent / parent).stat()]
+    for name, statuses in originals.items():
+        permissions.restrict(output / name, statuses)
+
+
+def _with_errors(report: Report, errors: Errors) -> Report:
+    if not errors:
+        return report
+    layers = tuple(replace(layer, sqnr_db=sqnr_db(*errors[layer.name])) for layer in report.layers)
+    signal, noise = map(math.fsum, zip(*errors.values(), strict=True))
+    return replace(report, layers=layers, sqnr_db=sqnr_db(signal, noise))
