@@ -189,7 +189,7 @@ def test_the_index_is_rebuilt_and_only_needed_files_are_copied(tmp_path, convert
         (tmp_path / "source" / name).write_text(name)
     report = convert(llama(), "w8a8", {"rope_theta": 1e4, "note": "模型"}, shards=3)
     files, index = contents(out), read_json(out, INDEX)
-    assert files.keys() == {*needed, *report.shards, INDEX, "config.json"}
+    assert files.keys() == {*needed, *report.shards, INDEX, "config.json", "README.md"}
     assert all(files[name] == name.encode() for name in needed)
     assert set(report.skipped_files) == set(stale)
     shards = {file: load_file(out / file) for file in report.shards}

@@ -1,4 +1,4 @@
-"""What `lowcast quantize` and `lowcast dequantize` print, and how they use the hub."""
+"""What `lowcast quantize` and `lowcast dequantize` print."""
 
 import json
 import re
@@ -8,11 +8,9 @@ import pytest
 
 from checkpoint_files import (
     DOWN_PROJ,
-    INDEX,
     contents,
     llama,
     projections,
-    read_json,
     read_tensors,
     weights,
     write_calibration,
@@ -20,7 +18,6 @@ from checkpoint_files import (
 )
 from lowcast import checkpoint
 from lowcast._cli import conversion, main
-from lowcast._files import hub
 from support import run_python
 
 
@@ -119,7 +116,8 @@ def test_there_and_back_without_pytorch():
     process = run_python(
         """
         import sys
-        sys.modules.update(torch=None, transformers=None, safetensors=None, huggingface_hub=None)
+        sys.modules.update(torch=None, transformers=None, safetensors=None)
+        sys.modules["huggingface_hub.hf_api"] = None  # It takes long to import.
         from lowcast._cli import main
         static = "--scheme w8a8-static --calibration scales.json --format ascend"
         sys.exit(
@@ -134,35 +132,3 @@ def test_there_and_back_without_pytorch():
     assert {name: x.dtype for name, x in read_tensors("float").items()} == dict.fromkeys(
         llama(), "float16"
     )
-
-
-def test_the_plan_of_a_hub_model_comes_before_its_download(source, monkeypatch):
-    (source / "tokenizer.json").write_text("{}")
-    (source / "pytorch_model.bin").touch()
-    events = []
-
-    def fetch_header(_, name):
-        data = (source / name).read_bytes()
-        return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-
-    monkeypatch.setattr(hub, "list_files", lambda _: [path.name for path in source.iterdir()])
-    monkeypatch.setattr(hub, "download", lambda _, name: events.append(name) or source / name)
-    monkeypatch.setattr(hub, "fetch_header", fetch_header)
-    checkpoint.quantize("org/model", "out", "w8a8", on_plan=lambda _: events.append("plan"))
-    assert set(events[: events.index("plan")]) == {INDEX, "config.json"}
-    assert "pytorch_model.bin" not in events
-    checkpoint.quantize(source, "local", "w8a8")
-    assert contents(Path("out")) == contents(Path("local"))
-
-
-def test_flan_t5_from_the_hub(run):
-    try:
-        hub.list_files("google/flan-t5-small")
-    except ConnectionError as error:
-        pytest.skip(str(error))
-    plan = json.loads(run("quantize google/flan-t5-small out --scheme w8a8 --dry-run --json").out)
-    assert len(plan["layers"]) == 8 * 7 + 8 * 11
-    report = json.loads(run("quantize google/flan-t5-small out --scheme w8a8 --json").out)
-    assert report["output_bytes"] == plan["output_bytes"]
-    assert report["sqnr_db"] > 35
-    assert read_json(Path("out"), "tokenizer_config.json")

@@ -88,7 +88,18 @@ def _notes(plan: Report) -> Iterator[str]:
         yield f"Tensor-parallel sizes: {', '.join(map(str, plan.tensor_parallel_sizes))}"
     yield from plan.notes
     if plan.skipped_files:
-        yield f"Files not copied: {_some(plan.skipped_files)}"
+        yield f"Files left out (--copy adds them): {_some(_by_folder(plan.skipped_files))}"
+
+
+def _by_folder(files: Sequence[str]) -> list[str]:
+    """Each folder once, and hidden names last."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for file in sorted(files, key=lambda file: file.startswith(".")):
+        groups[file.partition("/")[0]].append(file)
+    return [
+        f"{top}/ ({len(inside):,} files)" if len(inside) > 1 else inside[0]
+        for top, inside in groups.items()
+    ]
 
 
 def _some(names: Sequence[str]) -> str:
