@@ -13,9 +13,9 @@ import pytest
 import checkpoint_files as files
 import lowcast
 from lowcast import checkpoint
-from lowcast._cli import compare as compare_command
 from lowcast._cli import main
 from lowcast._files import hub, safetensors
+from lowcast.checkpoint._compare import run as compare_run
 
 
 def weights(*shape):
@@ -252,7 +252,7 @@ def test_a_plot_that_cannot_be_made_fails_first(tmp_path, monkeypatch, capsys, n
     pytest.importorskip("matplotlib", reason="--plot needs the plot extra")
     if cause == "[plot]":
         monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.setattr(compare_command, "open_model", lambda _: pytest.fail("the work began"))
+    monkeypatch.setattr(compare_run, "open_model", lambda *_, **__: pytest.fail("the work began"))
     assert main(["compare", "./model", "--plot", str(tmp_path / name)]) == 1
     assert cause in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
@@ -305,6 +305,7 @@ def test_checkpoint_schemes_give_what_quantize_gives(tmp_path, output, fp8):
     for scheme, outlook in result["checkpoints"].items():
         group_size = 64 if scheme == "w4a16" else None
         report = checkpoint.quantize(source, tmp_path / scheme, scheme, group_size=group_size)
+        assert result["schemes"][scheme]["sqnr_db"] == pytest.approx(report.to_dict()["sqnr_db"])
         assert outlook == {"layers": 7, "bytes": report.output_bytes, "refusal": None}
         for layer in report.to_dict()["layers"]:
             assert compared[f"{layer['name']}.weight"][scheme] == pytest.approx(layer["sqnr_db"])
@@ -312,5 +313,54 @@ def test_checkpoint_schemes_give_what_quantize_gives(tmp_path, output, fp8):
 
 def test_a_scheme_that_quantize_would_refuse_is_named(tmp_path, output):
     table = output(files.write_model(tmp_path, files.llama(hidden=96)))
-    assert re.search(r"fp8-block .* 0 +-", table)
+    assert re.search(r"fp8-block +per 128x128( +-){4} +0 +-", table)
     assert "Refused by `lowcast quantize`: nothing can be quantized as fp8-block" in table
+
+
+def test_the_scheme_table_counts_only_the_layers_that_are_converted(tmp_path, output):
+    tensors = files.llama(hidden=192)
+    tensors["model.embed_tokens.weight"] *= 100
+    source = files.write_model(tmp_path / "source", tensors)
+    result = checkpoint.compare(source).to_dict()
+    report = checkpoint.quantize(source, tmp_path / "out", "w4a16")
+    scheme = result["schemes"]["w4a16"]
+    assert scheme["sqnr_db"] == pytest.approx(report.sqnr_db)
+    assert scheme["scales"] == f"per {report.group_size}"
+    assert scheme["worst_layer"] == f"{report.worst_layers()[0].name}.weight"
+    stored = files.read_tensors(tmp_path / "out")
+    parts = [x for name, x in stored.items() if name.endswith(("weight_packed", "weight_scale"))]
+    assert scheme["bytes"] == sum(x.nbytes for x in parts)
+    assert result["layers"][0]["converted_by"] == []
+    assert "w8a8" in result["layers"][1]["converted_by"]
+    bits = 4 + 16 / report.group_size
+    assert re.search(rf"w4a16 .* {bits:.2f} +{report.sqnr_db:.1f} ", output(source))
+    assert strict_json(output(source, "--json"))["checkpoints"] == result["checkpoints"]
+
+
+def test_fused_experts_are_measured_as_quantize_cuts_them(tmp_path):
+    # Square, so that only the model's type says that they are stored as [in, out].
+    experts = "model.layers.0.feed_forward.experts"
+    shapes = {f"{experts}.gate_up_proj": (2, 128, 256), f"{experts}.down_proj": (2, 128, 128)}
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_local_experts": 2}
+    source = files.write_model(
+        tmp_path / "source", files.weights(shapes), model_type="llama4_text", **sizes
+    )
+    comparison = checkpoint.compare(source)
+    for scheme in files.SCHEMES:
+        report = checkpoint.quantize(source, tmp_path / scheme, scheme, loader="lowcast")
+        assert comparison.total(scheme).sqnr_db == pytest.approx(report.sqnr_db)
+
+
+@pytest.mark.parametrize("read", ["model.safetensors", "config.json", "weights.png"])
+def test_the_plot_never_replaces_an_input(tmp_path, read):
+    pytest.importorskip("matplotlib", reason="--plot needs the plot extra")
+    source = files.write_model(tmp_path, files.llama())
+    plot = tmp_path / "weights.png"
+    if read == plot.name:
+        source = (tmp_path / "model.safetensors").rename(plot)
+    else:
+        plot.symlink_to(read)
+    before = files.contents(tmp_path)
+    with pytest.raises(ValueError, match=f"would replace the input .*{read}"):
+        checkpoint.compare(source, plot=plot)
+    assert files.contents(tmp_path) == before

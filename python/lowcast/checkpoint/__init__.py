@@ -2,17 +2,21 @@
 
 from lowcast.checkpoint._calibration.report import CalibratedLayer, CalibrationReport
 from lowcast.checkpoint._calibration.run import calibrate
+from lowcast.checkpoint._compare.comparison import Comparison
+from lowcast.checkpoint._compare.run import compare
 from lowcast.checkpoint._convert import dequantize, quantize
 from lowcast.checkpoint._report import Kept, Layer, Loader, Report
 
 __all__ = [
     "CalibratedLayer",
     "CalibrationReport",
+    "Comparison",
     "Kept",
     "Layer",
     "Loader",
     "Report",
     "calibrate",
+    "compare",
     "dequantize",
     "quantize",
 ]

@@ -15,13 +15,16 @@ _HIFLOAT8_FINEST_MAX = 15
 
 
 @dataclass(frozen=True)
-class Scheme:
+class Candidate:
+    """A format with a way to choose its scales."""
+
     name: str
     format: str
     scales: str
     method: Callable[[NDArray[Any], str], lowcast.QuantizedTensor]
-    # One of `lowcast quantize`, which stores float scales in the type of the weights.
+    # One of `lowcast quantize`, which stores float scales in the model's type, or the weight's.
     for_checkpoints: bool = False
+    model_dtype: np.dtype[Any] | None = None
 
 
 def _per_row(matrix: NDArray[Any], format: str, maximum: float = 0) -> lowcast.QuantizedTensor:
@@ -45,20 +48,20 @@ def _per_tensor_clipped(matrix: NDArray[Any], format: str) -> lowcast.QuantizedT
     return lowcast.quantize(matrix, format, scale)
 
 
-SCHEMES = (
-    Scheme("int8", "int8", "per channel", _per_row),
-    Scheme("int8-tensor", "int8", "per tensor", _per_tensor),
-    Scheme("int8-ifmr", "int8", "per tensor, IFMR", _per_tensor_clipped),
-    Scheme("e4m3", "float8_e4m3fn", "per channel", _per_row),
-    Scheme("e5m2", "float8_e5m2", "per channel", _per_row),
-    Scheme("hif8", "hifloat8", "per channel", _per_row),
-    Scheme(
+FORMAT_CANDIDATES = (
+    Candidate("int8", "int8", "per channel", _per_row),
+    Candidate("int8-tensor", "int8", "per tensor", _per_tensor),
+    Candidate("int8-ifmr", "int8", "per tensor, IFMR", _per_tensor_clipped),
+    Candidate("e4m3", "float8_e4m3fn", "per channel", _per_row),
+    Candidate("e5m2", "float8_e5m2", "per channel", _per_row),
+    Candidate("hif8", "hifloat8", "per channel", _per_row),
+    Candidate(
         "hif8-15",
         "hifloat8",
         f"per channel, max {_HIFLOAT8_FINEST_MAX}",
         partial(_per_row, maximum=_HIFLOAT8_FINEST_MAX),
     ),
-    Scheme("int4", "int4", "per channel", _per_row),
-    Scheme("e2m1", "float4_e2m1fn", "per channel", _per_row_fp4),
-    Scheme("e1m2", "float4_e1m2fn", "per channel", _per_row_fp4),
+    Candidate("int4", "int4", "per channel", _per_row),
+    Candidate("e2m1", "float4_e2m1fn", "per channel", _per_row_fp4),
+    Candidate("e1m2", "float4_e1m2fn", "per channel", _per_row_fp4),
 )

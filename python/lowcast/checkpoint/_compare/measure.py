@@ -1,7 +1,7 @@
 """Quantizes a model's weights in every scheme, and keeps only the sums."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lowcast
-from lowcast._cli.checkpoint_schemes import Outlook
-from lowcast._cli.schemes import Scheme
-from lowcast._cli.weights import LeftOut, Weight
 from lowcast._sqnr import sqnr_db
+from lowcast.checkpoint._compare.schemes import Candidate
+from lowcast.checkpoint._compare.weights import LeftOut, Weight
+from lowcast.checkpoint._values import FLOAT32, Values
 
 
 @dataclass(frozen=True)
@@ -44,51 +44,42 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Layer:
+class MeasuredWeight:
     weight: Weight
     scores: dict[str, Score]  # By the scheme's name.
     padded: bool
 
 
-@dataclass(frozen=True)
-class Comparison:
-    source: str
-    schemes: Sequence[Scheme]
-    outlooks: Mapping[str, Outlook]  # For the checkpoint schemes, by name.
-    layers: Sequence[Layer]
-    left_out: Sequence[LeftOut]
-    unread_files: Sequence[str]
-    target: str
-    threads: int
-
-    @property
-    def stored_bytes(self) -> int:
-        return sum(layer.weight.tensor.nbytes for layer in self.layers)
-
-    def total(self, scheme: Scheme) -> Score:
-        return sum((layer.scores[scheme.name] for layer in self.layers), Score())
-
-    def worst_layer(self, scheme: Scheme) -> Layer:
-        return min(self.layers, key=lambda layer: layer.scores[scheme.name].sqnr_db)
-
-
 def measure(
-    weight: Weight, schemes: Sequence[Scheme], advance: Callable[[float], None]
-) -> Layer | LeftOut:
-    """Score one weight, telling `advance` of each share of its elements that is done."""
+    weight: Weight,
+    schemes: Sequence[Candidate],
+    parts: Sequence[Values] | None,
+    advance: Callable[[int], None],
+) -> MeasuredWeight | LeftOut:
+    """Score one weight, telling `advance` of each share of its elements that is done.
+
+    Args:
+        parts: The matrices that `lowcast quantize` cuts it into, if it does.
+    """
     scores = {scheme.name: Score() for scheme in schemes}
+    on_parts = [scheme for scheme in schemes if parts and scheme.for_checkpoints]
     padded = False
     for matrix in weight.matrices():
         if not np.isfinite(matrix).all():
             return LeftOut(weight.tensor, "holds NaN or Inf as float32")
         padded = matrix.shape[1] % 2 == 1
         for scheme in schemes:
+            if scheme not in on_parts:
+                scores[scheme.name] += _score(matrix, scheme)
+        advance(matrix.size)
+    for part in parts or ():
+        matrix = part.read(0, part.rows, FLOAT32 if part.dtype.itemsize > 4 else part.dtype)
+        for scheme in on_parts:
             scores[scheme.name] += _score(matrix, scheme)
-            advance(matrix.size / len(schemes))
-    return Layer(weight, scores, padded)
+    return MeasuredWeight(weight, scores, padded)
 
 
-def _score(matrix: NDArray[Any], scheme: Scheme) -> Score:
+def _score(matrix: NDArray[Any], scheme: Candidate) -> Score:
     if matrix.shape[1] % 2 and lowcast.format_info(scheme.format).bits == 4:
         # Codes are packed in pairs. A zero changes no scale and adds no error.
         matrix = np.concatenate([matrix, np.zeros((len(matrix), 1), matrix.dtype)], axis=1)
@@ -98,5 +89,6 @@ def _score(matrix: NDArray[Any], scheme: Scheme) -> Score:
     signal, noise = lowcast.squared_error(matrix, quantized)
     size = quantized.nbytes
     if scheme.for_checkpoints and quantized.scale.dtype == np.float32:
-        size = quantized.codes.nbytes + quantized.scale.size * matrix.itemsize
+        dtype = matrix.dtype if scheme.model_dtype is None else scheme.model_dtype
+        size = quantized.codes.nbytes + quantized.scale.size * dtype.itemsize
     return Score(float(signal), float(noise), matrix.nbytes, size, seconds)

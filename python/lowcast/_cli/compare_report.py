@@ -2,16 +2,16 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.filesize import decimal as size
 from rich.table import Table
 
 from lowcast._cli import terminal
-from lowcast._cli.measure import Comparison, Layer
-from lowcast._cli.schemes import Scheme
 from lowcast._cli.terminal import counted, decibels, printable
 from lowcast._files.model_files import Tensor
+from lowcast.checkpoint import Comparison
+from lowcast.checkpoint._compare.measure import MeasuredWeight
 
 _WORST_LAYERS = 5
 _WORST_LAYER_COLUMNS = {
@@ -28,9 +28,10 @@ _NAMES_PER_REASON = 3
 def show(comparison: Comparison) -> None:
     console = terminal.console()
     console.print(printable(comparison.source), style="bold")
+    values = counted(_value_count(comparison.layers), "value")
     console.print(
         f"{counted(len(comparison.layers), 'weight tensor')}, "
-        f"{counted(_value_count(comparison), 'value')}, {size(comparison.stored_bytes)} as stored\n"
+        f"{values}, {size(comparison.stored_bytes)} as stored\n"
         f"Computed with {comparison.target} on {counted(comparison.threads, 'thread')}\n"
     )
     console.print(_schemes(comparison))
@@ -38,8 +39,7 @@ def show(comparison: Comparison) -> None:
     console.print(_checkpoint_schemes(comparison))
     console.print(
         "\nSQNR is in dB: higher is better, and 6 dB is worth one bit. Lowest is the worst\n"
-        "layer's. Sizes include the scales. Layers and Output are what `lowcast quantize`\n"
-        "would quantize and write; it leaves embeddings and some other weights in float.\n",
+        f"layer's. Sizes include the scales. {_scope(comparison)}\n",
         style="dim",
     )
     console.print(_worst_layers(comparison))
@@ -51,16 +51,25 @@ def show(comparison: Comparison) -> None:
         console.print(_left_out(comparison))
 
 
-def _value_count(comparison: Comparison) -> int:
-    return sum(math.prod(layer.weight.tensor.shape) for layer in comparison.layers)
+def _scope(comparison: Comparison) -> str:
+    if any(plan.converted is None for plan in comparison.plans.values()):
+        return "Both tables count every weight."
+    return (
+        "The --scheme table counts only the layers\n"
+        "that `lowcast quantize` would convert. Output is the size of all that it writes."
+    )
+
+
+def _value_count(layers: Iterable[MeasuredWeight]) -> int:
+    return sum(math.prod(layer.weight.tensor.shape) for layer in layers)
 
 
 def _schemes(comparison: Comparison) -> Table:
     table = terminal.table(["Format", "Scales"], ["Size", "Bits", "SQNR", "Lowest", "GB/s"])
     for scheme in comparison.schemes:
         if not scheme.for_checkpoints:
-            speed = f"{comparison.total(scheme).bytes_per_second / 1e9:.1f}"
-            table.add_row(scheme.format, scheme.scales, *_totals(comparison, scheme), speed)
+            speed = f"{comparison.total(scheme.name).bytes_per_second / 1e9:.1f}"
+            table.add_row(scheme.format, scheme.scales, *_totals(comparison, scheme.name), speed)
     return table
 
 
@@ -68,24 +77,26 @@ def _checkpoint_schemes(comparison: Comparison) -> Table:
     numbers = ["Size", "Bits", "SQNR", "Lowest", "Layers", "Output"]
     table = terminal.table(["--scheme", "Scales"], numbers)
     for scheme in comparison.schemes:
-        if outlook := comparison.outlooks.get(scheme.name):
-            plan = (f"{outlook.layers:,}", "-" if outlook.bytes is None else size(outlook.bytes))
-            table.add_row(scheme.name, scheme.scales, *_totals(comparison, scheme), *plan)
+        if plan := comparison.plans.get(scheme.name):
+            output = (f"{plan.layers:,}", "-" if plan.bytes is None else size(plan.bytes))
+            table.add_row(scheme.name, scheme.scales, *_totals(comparison, scheme.name), *output)
     return table
 
 
-def _totals(comparison: Comparison, scheme: Scheme) -> tuple[str, ...]:
-    total = comparison.total(scheme)
+def _totals(comparison: Comparison, scheme: str) -> tuple[str, ...]:
+    total, worst = comparison.total(scheme), comparison.worst_layer(scheme)
+    if worst is None:
+        return ("-",) * 4
     return (
         size(total.output_bytes),
-        f"{8 * total.output_bytes / _value_count(comparison):.2f}",
+        f"{8 * total.output_bytes / _value_count(comparison.counted(scheme)):.2f}",
         decibels(total.sqnr_db),
-        decibels(comparison.worst_layer(scheme).scores[scheme.name].sqnr_db),
+        decibels(worst.scores[scheme].sqnr_db),
     )
 
 
 def _worst_layers(comparison: Comparison) -> Table:
-    def rank(layer: Layer) -> float:
+    def rank(layer: MeasuredWeight) -> float:
         # Capped, so that being exact in one scheme does not hide a failure in another.
         return sum(min(layer.scores[name].sqnr_db, 60) for name in _WORST_LAYER_COLUMNS)
 
@@ -101,7 +112,7 @@ def _notes(comparison: Comparison) -> Iterator[str]:
         yield f"In {counted(count, 'tensor')}, a channel is {layout.value}."
     if count := sum(layer.padded for layer in comparison.layers):
         yield f"In {counted(count, 'tensor')} of odd width, 4-bit channels are padded with a zero."
-    refusals = (outlook.refusal for outlook in comparison.outlooks.values())
+    refusals = (plan.refusal for plan in comparison.plans.values())
     for refusal in dict.fromkeys(filter(None, refusals)):
         yield f"Refused by `lowcast quantize`: {printable(refusal)}."
     if comparison.unread_files:

@@ -1,0 +1,1 @@
+"""Measures what each format and scheme would cost a model's weights."""

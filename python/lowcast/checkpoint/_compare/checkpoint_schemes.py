@@ -1,0 +1,126 @@
+"""The schemes of `lowcast quantize`, as `lowcast compare` measures them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import lowcast
+from lowcast._files.model_files import Model, Tensor
+from lowcast.checkpoint._compare.schemes import Candidate
+from lowcast.checkpoint._jobs import Quantize
+from lowcast.checkpoint._options import Options, read_options
+from lowcast.checkpoint._plan import plan_quantize
+from lowcast.checkpoint._schemes import SCHEMES, Scheme
+from lowcast.checkpoint._source import read_source
+from lowcast.checkpoint._values import DType, Values
+
+
+@dataclass(frozen=True)
+class PlannedScheme:
+    """What `lowcast quantize` would make of the model in one scheme."""
+
+    # The source's tensors that it converts. None for a source that is not a whole model.
+    converted: frozenset[str] | None = None
+    layers: int = 0
+    bytes: int | None = None
+    refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    # Decoded, if `lowcast quantize` would decode them.
+    tensors: Sequence[Tensor]
+    candidates: Sequence[Candidate]
+    plans: Mapping[str, PlannedScheme]
+    # By the name of a tensor that is not quantized as it lies: the matrices that it is cut into.
+    parts: Mapping[str, Sequence[Values]] = field(default_factory=dict)
+
+
+class _DecodedTensor:
+    def __init__(self, values: Values, dtype: np.dtype[Any]) -> None:
+        self._values = values
+        self.name = values.name
+        self.dtype = dtype
+        self.shape = values.shape
+        self.nbytes = values.stored_bytes
+
+    def read(self) -> NDArray[Any]:
+        return self.read_rows(0, self.shape[0])
+
+    def read_rows(self, start: int, stop: int) -> NDArray[Any]:
+        step = self._values.rows // self.shape[0]
+        return self._values.read(start * step, stop * step, self.dtype).reshape(-1, *self.shape[1:])
+
+
+def read_schemes(group_size: int | None) -> list[Options]:
+    """Those whose weights differ. No loader's limits apply to them."""
+    return [
+        read_options(
+            name, "compressed-tensors", group_size if name == "w4a16" else None, (), "lowcast", None
+        )
+        for name, scheme in SCHEMES.items()
+        if scheme.activations != "static"
+    ]
+
+
+def as_checkpoint(name: str, model: Model, schemes: Sequence[Options]) -> Checkpoint:
+    try:
+        source = read_source(name, model)
+    except (OSError, ValueError) as error:
+        refused = PlannedScheme(refusal=_cause(name, error))
+        candidates = [_candidate(options.scheme, None) for options in schemes]
+        return Checkpoint(model.tensors, candidates, {each.name: refused for each in candidates})
+    tensors: list[Tensor] = [
+        _DecodedTensor(values, source.dtype) if values.is_decoded else values.origin
+        for values in source.values
+    ]
+    tensors += [tensor for tensor in model.tensors if tensor.name in source.dropped_tensors]
+    wholes = {values.origin.name: values for values in source.values}
+    candidates, plans = [], {}
+    parts: dict[str, dict[str, Values]] = defaultdict(dict)
+    for options in schemes:
+        try:
+            plan = plan_quantize(source, "", options)
+        except ValueError as error:
+            plans[options.scheme.name] = PlannedScheme(frozenset(), refusal=_cause(name, error))
+            candidates.append(_candidate(options.scheme, source.dtype))
+            continue
+        jobs = [job for shard in plan.shards.values() for job in shard if isinstance(job, Quantize)]
+        for job in jobs:
+            if (whole := wholes[job.values.origin.name]) is not job.values:
+                parts[whole.name][job.values.name] = job.values
+        converted = frozenset(wholes[job.values.origin.name].name for job in jobs)
+        report = plan.report
+        plans[options.scheme.name] = PlannedScheme(
+            converted, len(report.layers), report.output_bytes
+        )
+        candidates.append(_candidate(jobs[0].scheme, source.dtype))  # With the plan's group size.
+    return Checkpoint(tensors, candidates, plans, {k: list(v.values()) for k, v in parts.items()})
+
+
+def _cause(source: str, error: Exception) -> str:
+    return str(error).removeprefix(f"{source}: ")
+
+
+def _candidate(scheme: Scheme, dtype: DType | None) -> Candidate:
+    method = partial(_quantize, scheme, dtype)
+    return Candidate(scheme.name, scheme.format, _scales(scheme), method, True, dtype)
+
+
+def _scales(scheme: Scheme) -> str:
+    if scheme.block_columns is None:
+        return "per channel"
+    if scheme.block_rows > 1:
+        return f"per {scheme.block_rows}x{scheme.block_columns}"
+    return f"{'e8m0 ' if scheme.microscaling else ''}per {scheme.block_columns}"
+
+
+def _quantize(
+    scheme: Scheme, dtype: DType | None, matrix: NDArray[Any], _: str
+) -> lowcast.QuantizedTensor:
+    return scheme.quantize(matrix, matrix.dtype if dtype is None else dtype)

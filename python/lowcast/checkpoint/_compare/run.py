@@ -1,0 +1,91 @@
+"""A comparison, from its arguments to its result."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import lowcast
+from lowcast._files.figure import open_figure
+from lowcast._files.model_files import Model, open_model
+from lowcast.checkpoint._compare.checkpoint_schemes import as_checkpoint, read_schemes
+from lowcast.checkpoint._compare.comparison import Comparison
+from lowcast.checkpoint._compare.measure import MeasuredWeight, measure
+from lowcast.checkpoint._compare.plot import draw
+from lowcast.checkpoint._compare.schemes import FORMAT_CANDIDATES
+from lowcast.checkpoint._compare.weights import find_weights
+
+
+def compare(
+    src: str | os.PathLike[str],
+    *,
+    group_size: int | None = None,
+    revision: str | None = None,
+    plot: str | os.PathLike[str] | None = None,
+    on_progress: Callable[[int, int], object] | None = None,
+) -> Comparison:
+    """Quantizes every weight matrix of a model in each scheme, and measures the size and the error.
+
+    It writes no model, and holds one matrix at a time.
+
+    Args:
+        src: A model folder, a hub id, or a safetensors or .npy file.
+        group_size: For ``w4a16``, as in ``quantize``.
+        revision: For a hub id, the branch, tag or commit. The default is ``main``.
+        plot: A .png, .svg or .pdf file in which to draw the error by layer.
+        on_progress: Called with the count of weights' values that are done, and their total.
+    """
+    source = os.fspath(src)
+    with ExitStack() as stack:
+        # Whatever is wrong with the arguments or the environment is better known before a download.
+        render = None if plot is None else stack.enter_context(open_figure(os.fspath(plot)))
+        target, threads = lowcast.active_target(), lowcast.get_num_threads()
+        options = read_schemes(group_size)
+        model = open_model(source, revision=revision)
+        checkpoint = as_checkpoint(source, model, options)
+        if plot is not None:
+            _refuse_to_replace_input(Path(plot), source, model)
+        weights, left_out = find_weights(checkpoint.tensors)
+        schemes = [*FORMAT_CANDIDATES, *checkpoint.candidates]
+        done, total = 0, sum(math.prod(weight.tensor.shape) for weight in weights)
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            if on_progress:
+                on_progress(done, total)
+
+        advance(0)
+        layers = []
+        for weight in weights:
+            result = measure(weight, schemes, checkpoint.parts.get(weight.tensor.name), advance)
+            if isinstance(result, MeasuredWeight):
+                layers.append(result)
+            else:
+                left_out.append(result)
+        if not layers:
+            reasons = Counter(item.reason for item in left_out).items()
+            why = "; ".join(f"{n:,} tensor{'' if n == 1 else 's'}: {text}" for text, n in reasons)
+            raise ValueError(f"{source}: no weight matrix to compare ({why or 'no tensors'})")
+        comparison = Comparison(
+            source=source,
+            revision=model.folder.commit if model.folder else None,
+            schemes=schemes,
+            plans=checkpoint.plans,
+            layers=layers,
+            left_out=left_out,
+            unread_files=model.unread_files,
+            target=target,
+            threads=threads,
+        )
+        if render:
+            render(lambda figure: draw(figure, comparison))
+    return comparison
+
+
+def _refuse_to_replace_input(plot: Path, source: str, model: Model) -> None:
+    for path in model.folder.fetched.values() if model.folder else [Path(source)]:
+        if plot.exists() and plot.samefile(path):
+            raise ValueError(f"--plot {plot}: it would replace the input {path}")
