@@ -98,6 +98,7 @@ def ifmr(
 ) -> list[Value]:
     if cumsum is None or bits != 8:
         raise NoNodeError("without data_min, data_max and cumsum, or for other than 8 bits")
+    rest.pop("ascend_epsilon", None)  # The node always has Ascend's rule.
     data_min, data_max = (
         v if w.shape(v) == [1] else w("Reshape", v, [1]) for v in (data_min, data_max)
     )
