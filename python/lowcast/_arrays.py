@@ -25,12 +25,13 @@ TensorLike: TypeAlias = ArrayLike | SupportsDLPack
 
 _FLOAT32_LEAST_NORMAL = 2.0**-126
 _FLOAT32_LEAST_SUBNORMAL = 2.0**-149
+_MAX_ELEMENTS = 2**48  # The core's limit.
 
 
 def values(op: str, name: str, x: object, gpu: Call | None = None) -> Placed:
     """Data to quantize. Python numbers become float64, so that ``cast`` rounds them only once."""
     if type(x) is np.ndarray:
-        return x
+        return _reachable(op, name, x)
     if _is_array(x):
         return _existing(op, name, x, gpu)
     array = _from_python(op, name, x)
@@ -88,8 +89,8 @@ def output(op: str, name: str, out: object, gpu: Call | None = None) -> Placed |
         raise TypeError(f"{op}: {name} must be an array, not {type(out).__name__}")
     if getattr(out, "requires_grad", False):
         raise ValueError(f"{op}: {name} requires a gradient, which writing to it would falsify")
-    if hasattr(out, "is_neg") and out.is_neg():
-        raise ValueError(f"{op}: {name} is a negated view, whose memory does not hold its values")
+    if form := _dlpack.lazy_form(out):
+        raise ValueError(f"{op}: {name} is {form}, whose memory does not hold its values")
     _cuda.check_device(op, name, out, gpu)
     return _existing(op, name, out, gpu)
 
@@ -195,23 +196,37 @@ def _existing(op: str, name: str, x: Any, gpu: Call | None) -> Placed:
     if isinstance(x, np.ndarray | np.generic):
         if hasattr(x, "mask") and np.ma.is_masked(x):
             raise ValueError(f"{op}: {name} has masked elements; fill them or leave them out first")
-        return np.asarray(x)
+        return _reachable(op, name, np.asarray(x))
     device = _cuda.device_of(x)
     if device is not None:
         _cuda.check_device(op, name, x, gpu)
     if isinstance(x, DeviceArray):
         return x
     try:
-        return _from_dlpack(x) if gpu is None or device is None else gpu.borrow(x)
+        array = _from_dlpack(x) if gpu is None or device is None else gpu.borrow(x)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"{op}: cannot read {name}, a {type(x).__name__}: {error}") from None
+    return _reachable(op, name, array)
+
+
+def _reachable(op: str, name: str, array: Placed) -> Placed:
+    """The core refuses such strides, but NumPy may read the array first, to convert it."""
+    if (isinstance(array, np.ndarray) and array.flags.forc) or 0 in array.shape:
+        return array
+    for extent, stride in zip(array.shape, array.strides, strict=True):
+        if (extent - 1) * abs(stride) > _MAX_ELEMENTS * array.itemsize:
+            raise ValueError(
+                f"{op}: {name} has strides of {list(array.strides)} bytes, "
+                "which reach over 2^48 elements"
+            )
+    return array
 
 
 def _from_dlpack(tensor: Any) -> Array:
+    tensor = _dlpack.exportable(tensor)
     if tensor.__dlpack_device__()[0] not in _dlpack.HOST_DEVICES:
         device = getattr(tensor, "device", tensor.__dlpack_device__())
         raise ValueError(f"it is on the device {device}, not the CPU or an NVIDIA GPU")
-    tensor = _dlpack.exportable(tensor)
     try:
         bits, code = _core.from_dlpack(tensor)
     except RuntimeError:
@@ -227,6 +242,7 @@ def _from_python(op: str, name: str, x: Any) -> Array:
         raise ValueError(f"{op}: {name} is not a rectangular array: {error}") from None
     except (RuntimeError, TypeError) as error:
         raise TypeError(f"{op}: cannot read {name}, a {type(x).__name__}: {error}") from None
+    array = _reachable(op, name, array)
     if array.dtype == object and array.size and all(isinstance(v, int | float) for v in array.flat):
         try:
             return array.astype(np.float64)  # Integers of more than 64 bits.

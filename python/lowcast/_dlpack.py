@@ -1,5 +1,6 @@
-"""DLPack's numbers for devices and element types."""
+"""DLPack's numbers for devices and element types, and which tensors it describes truly."""
 
+import sys
 from typing import Any
 
 import ml_dtypes
@@ -41,5 +42,35 @@ def code_of(dtype: np.dtype[Any]) -> int:
 
 
 def exportable(tensor: Any) -> Any:
-    """torch exports no parameter, and leaves a lazy negation out of what it exports."""
-    return tensor.detach().resolve_neg() if hasattr(tensor, "resolve_neg") else tensor
+    """A tensor whose memory holds these values. torch exports an address even where none does."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return tensor
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise ValueError("this subclass computes its own values; convert it to a plain tensor")
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.is_nested:
+        raise ValueError("it is a nested tensor")
+    if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
+        _check_storage(tensor)
+    return tensor.detach().resolve_neg()  # torch exports no parameter, and drops a lazy negation.
+
+
+def lazy_form(tensor: Any) -> str | None:
+    """What it is, if ``exportable`` would give a copy of it."""
+    if hasattr(tensor, "is_neg") and tensor.is_neg():
+        return "a negated view"
+    if hasattr(tensor, "_is_zerotensor") and tensor._is_zerotensor():
+        return "a lazy zero tensor"
+    return None
+
+
+def _check_storage(tensor: Any) -> None:
+    """FSDP frees a storage under its tensors, and functionalization wraps ones that have none."""
+    size = tensor.element_size()
+    start = tensor.storage_offset() * size
+    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    has_memory = tensor.data_ptr() not in (0, start)
+    if not has_memory or tensor.untyped_storage().nbytes() < start + (reach + 1) * size:
+        raise ValueError("it has no memory for its elements")

@@ -180,6 +180,7 @@ def test_overlap_with_codes_is_refused():
         (torch.zeros(1).expand(4), "overlaps itself"),
         (torch.zeros(4, requires_grad=True), "requires a gradient"),
         (torch._neg_view(torch.zeros(4)), "is a negated view"),
+        (torch._efficientzerotensor(4), "is a lazy zero tensor"),
     ],
 )
 def test_a_torch_tensor_that_cannot_be_written_is_refused(out, reason):
