@@ -1,5 +1,6 @@
 """What can be checked of the CUDA paths with no GPU. gpu/ holds the tests that emulate one."""
 
+import math
 import os
 import re
 import shlex
@@ -14,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import lowcast
 import lowcast.torch as lt
 from lowcast import _cli
+from lowcast.torch import _traced_numbers
 from support import normal, output_of
 from torch_calls import CALLS
 
@@ -179,6 +181,78 @@ def test_a_traced_graph_holds_its_numbers_on_the_gpu():
     assert [argument.meta["val"].is_cuda for argument in call.args[:3]] == [True] * 3
 
 
+FP8 = "float8_e4m3fn"
+WITH_NUMBERS = {
+    "quantize": (
+        lambda x, given: lt.quantize(x, "int8", given[0], given[1], axis=0),
+        [(0.5, -128), ([1, 2, 3, 1e-45], [0, 1, 2, 127.0])],
+        [(0.0, 0), ([1, 2, -3, 4], 0), (1e-46, 0), (1e39, 0), (math.nan, 0), (1, 128), (1, 0.5)],
+    ),
+    "quantize to floats": (lambda x, given: lt.quantize(x, FP8, 1, given), [0], [1]),
+    "quant_max": (lambda x, given: lt.quant_max(x, given, FP8), [2.0], [math.inf]),
+    "grouped_quant_max": (
+        lambda x, given: lt.grouped_quant_max(x, given[0], given[1], FP8),
+        [([math.inf, 2], [0, 4])],
+        [([math.inf, 2], [1, 4]), ([1, 2], [1, 3]), ([1, 2], [5, 4]), ([1, 2], [-1, 4])],
+    ),
+    "dynamic_quant": (
+        lambda x, given: lt.dynamic_quant(
+            x.view(2, 4, 4), smooth_scales=[[1] * 4] * 2, group_index=given
+        ),
+        [[3, 8]],
+        [[1, 2], [1.5, 8]],
+    ),
+    "grouped_scale_cast": (
+        lambda x, given: lt.grouped_scale_cast(x, "int8", [[1] * 8] * 2, given),
+        [[4, 4]],
+        [[4, 5]],
+    ),
+    "quantized_adaptive_avg_pool2d": (
+        lambda x, given: lt.quantized_adaptive_avg_pool2d(lt.cast(x[None], "uint8"), 1, given),
+        [255],
+        [-1],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITH_NUMBERS)
+def test_tracing_for_a_gpu_refuses_the_numbers_that_the_core_does(name, monkeypatch):
+    call, good, bad = WITH_NUMBERS[name]
+    with FakeTensorMode():
+        on_gpu = torch.empty(4, 8, device="cuda")
+
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return call(x, given)
+
+    for given in bad:
+        with pytest.raises(ValueError, match=r"^\w+: \w+ ") as by_the_core:
+            call(torch.ones(4, 8), given)
+        argument = str(by_the_core.value).split()[1]
+        with pytest.raises(ValueError, match=f"^{name.split()[0]}: {argument} must"):
+            torch.export.export(Module(), (on_gpu,), strict=False)
+
+    # To make a constant on a GPU, torch needs a driver. So both checks run on the CPU instead.
+    monkeypatch.setattr(_traced_numbers, "go_unchecked", lambda _: True)
+    for given in good:
+        call(torch.ones(4, 8), given)
+
+
+def test_torch_compile_checks_numbers_again_when_they_change(monkeypatch):
+    def function(x, scale, zero_point, middle):
+        lt.quantize(x, "int8", scale, zero_point)
+        return lt.grouped_quant_max(x, [scale, 2], [middle, len(x)], FP8)
+
+    # With no GPU, a tensor on the CPU stands in, and the graph is not run, so the core is silent.
+    monkeypatch.setattr(_traced_numbers, "go_unchecked", lambda _: True)
+    compiled = torch.compile(function, fullgraph=True, backend=lambda *_: lambda *_: (None, None))
+    for numbers in ((0.5, 3.0, 2), (0.25, 4.0, 3), (0.75, 5.0, 4)):
+        compiled(torch.ones(4, 8), *numbers)
+    for numbers, name in (((-1.0, 5.0, 3), "scale"), ((0.5, 500.0, 3), "zero_point")):
+        with pytest.raises(RuntimeError, match=f"quantize: {name} must"):
+            compiled(torch.ones(4, 8), *numbers)
+
+
 def test_the_gpu_benchmark_compiles_its_peers():
     tiny = ("--device", "cpu", "--shape", "128", "256", "--compiler", "aot_eager")
     child = subprocess.run(
@@ -202,13 +276,42 @@ def test_gpu_check_fails_at_once_with_no_gpu(tmp_path):
 
 
 def test_gpu_check_runs_every_step_and_names_those_that_fail(gpu_check, capsys):
-    def step(name, source, lacks=""):
-        return gpu_check.Step(name, (sys.executable, "-c", source), lacks)
+    def step(name, source, **options):
+        return gpu_check.Step(name, (sys.executable, "-c", source), **options)
 
-    steps = [step("a", "print('quiet')"), step("b", "exit('loud')"), step("c", "", "a tool")]
-    assert gpu_check.run_all(steps, step("d", "print(6 * 7, 'GB/s')"), None) == ["b", "c"]
-    assert not gpu_check.run(step("e", "import time; time.sleep(60)"), seconds=0.1)
+    refusal = gpu_check.SANITIZER_REFUSAL
+    steps = [
+        step("a", "print('quiet')"),
+        step("b", "exit('========= Invalid __global__ read')", refusal=refusal),
+        step("c", "", lacks="a tool"),
+        step("d", "print(6 * 7, 'GB/s')", shows_output=True),
+        step("e", "exit('========= Error: Device not supported.')", refusal=refusal),
+    ]
+    names = gpu_check.run_all(steps, None)
+    assert names == {"passed": ["a", "d"], "FAILED": ["b", "c"], "skipped": ["e"]}
+    assert gpu_check.run(step("f", "import time; time.sleep(60)"), seconds=0.1) == "FAILED"
     shown = capsys.readouterr().out
     assert "quiet" not in shown
-    for text in ("\nloud\n", "c: it needs a tool", "42 GB/s", "ran out of time"):
+    for text in ("Invalid", "c: it needs a tool", "42 GB/s", "not supported", "ran out of time"):
         assert text in shown
+
+
+def test_gpu_check_runs_one_step_at_a_time(gpu_check, tmp_path):
+    source = "import os, sys, time; os.mkdir(sys.argv[1]); time.sleep(0.1); os.rmdir(sys.argv[1])"
+    step = gpu_check.Step("alone", (sys.executable, "-c", source, tmp_path / "held"))
+    assert gpu_check.run_all([step] * 3, None)["passed"] == ["alone"] * 3
+
+
+@pytest.mark.parametrize(
+    ("capability", "architectures"), [(86, "86-real"), (90, "90-real;80-virtual")]
+)
+def test_gpu_check_starts_with_the_plain_cases_and_covers_software_fp8(
+    gpu_check, monkeypatch, tmp_path, capability, architectures
+):
+    monkeypatch.setattr(gpu_check.shutil, "which", lambda tool, path=None: tool)
+    steps = gpu_check.checks(tmp_path, {capability})
+    assert steps[0].command == (tmp_path / "tests/cuda/lowcast_cuda_tests",)
+    sanitized = [step.command[0] == "compute-sanitizer" for step in steps]
+    assert sanitized == sorted(sanitized) and sum(sanitized) == 4
+    assert gpu_check.architectures_for({capability}) == architectures
+    assert any("CUDA_FORCE_PTX_JIT=1" in step.command for step in steps) == (capability == 90)

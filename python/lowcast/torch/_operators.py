@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias, overload
 import torch
 from torch import Tensor
 
+from . import _traced_numbers as traced
 from ._library import ops
 
 Numbers: TypeAlias = Tensor | float | Sequence[float] | Sequence[Sequence[float]]
@@ -35,6 +36,9 @@ def quantize(
     block: Block | None = None,
 ) -> Tensor:
     """Returns the codes for given scales, as ONNX's QuantizeLinear. See ``lowcast.quantize``."""
+    if traced.go_unchecked(x):
+        traced.check_scales("quantize", scale)
+        traced.check_zero_points("quantize", zero_point, format)
     return ops.quantize.default(
         x, format, _floats(scale, x), _whole(zero_point, x), axis, _extents(block)
     )
@@ -115,6 +119,8 @@ def dynamic_quant(
 
     The scales are taken from ``x * smooth_scales``. See ``lowcast.dynamic_quant``.
     """
+    if traced.go_unchecked(x):
+        traced.check_group_ends("dynamic_quant", "group_index", group_index, x.shape[:-1])
     codes, scale, zero_point = ops.dynamic_quant.default(
         x, format, mode, symmetric, _floats(smooth_scales, x), _whole(group_index, x), dst_type_max
     )
@@ -123,6 +129,8 @@ def dynamic_quant(
 
 def quant_max(x: Tensor, scale: Numbers, format: str, *, rounding: str | None = None) -> Pair:
     """Returns the codes of ``x * scale``, and ``max(abs(x))``. See ``lowcast.quant_max``."""
+    if traced.go_unchecked(x):
+        traced.check_scales("quant_max", scale)
     codes, amax = ops.quant_max.default(x, _floats(scale, x), format, rounding)
     return codes, amax
 
@@ -131,6 +139,10 @@ def grouped_quant_max(
     x: Tensor, scale: Numbers, group_list: Numbers, format: str, *, rounding: str | None = None
 ) -> Pair:
     """``quant_max`` for groups of rows, whose cumulative ends are ``group_list``."""
+    if traced.go_unchecked(x):
+        traced.check_group_ends("grouped_quant_max", "group_list", group_list, x.shape[:1])
+        if not isinstance(group_list, Tensor):  # Otherwise any group may be empty.
+            traced.check_scales("grouped_quant_max", scale, group_list)
     codes, amax = ops.grouped_quant_max.default(
         x, _floats(scale, x), _whole(group_list, x), format, rounding
     )
@@ -201,6 +213,8 @@ def grouped_scale_cast(
     ``x`` is ``[S, H]``, ``scale`` is ``[E, H]`` and ``offset`` is one value. ``group_index`` holds
     the groups' cumulative ends over the rows.
     """
+    if traced.go_unchecked(x):
+        traced.check_group_ends("grouped_scale_cast", "group_index", group_index, x.shape[:1])
     return ops.grouped_scale_cast.default(
         x, format, _floats(scale, x), _whole(group_index, x), _floats(offset, x)
     )
@@ -240,7 +254,7 @@ def matmul_epilogue(
         pertoken_scale: One per row. For a float ``dtype`` only.
         bias: One per column. An int32 bias is added before the scales, and a float one after.
         offset: One value, or one per column. For ``torch.int8`` only.
-        dtype: A float type, ``torch.int8``, or ``torch.int32`` for the unscaled sums.
+        dtype: A float type, ``torch.int8``, or ``torch.int32`` for unscaled sums that fit it.
     """
     return ops.matmul_epilogue.default(
         product,
@@ -298,6 +312,9 @@ def quantized_adaptive_avg_pool2d(
 ) -> Tensor:
     """Pools int8 or uint8 codes exactly. There is one zero point, or one per channel."""
     size = _height_and_width("quantized_adaptive_avg_pool2d", codes, output_size)
+    if traced.go_unchecked(codes):
+        format = "uint8" if codes.dtype == torch.uint8 else "int8"
+        traced.check_zero_points("quantized_adaptive_avg_pool2d", zero_point, format)
     return ops.quantized_adaptive_avg_pool2d.default(codes, size, _whole(zero_point, codes))
 
 
