@@ -9,6 +9,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import lowcast.onnx
+from support import normal
 
 ASCEND = {
     "float32": 0,
@@ -63,6 +64,17 @@ def one_node(op_type, arrays, *, domain="npu", opset=21, dynamic=False, **attrib
         for name, array in feeds.items()
     ]
     return model_of([node], inputs, untyped(outputs), opset=opset), feeds
+
+
+def quantizer(inputs, outputs=("y", "scale"), name="", **attributes):
+    return helper.make_node("NPUDynamicQuant", inputs, outputs, name, domain="npu", **attributes)
+
+
+def weighted_model(rows=512):
+    """Quantizes x @ w, with a weight large enough to be stored outside the file."""
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["v"]), quantizer(["v"])]
+    weight = numpy_helper.from_array(normal((16, rows)), "w")
+    return model_of(nodes, [info("x", normal((4, 16)))], untyped(["y", "scale"]), [weight])
 
 
 def quiet_options(threads=2):

@@ -10,6 +10,7 @@ from onnx_models import (
     info,
     model_of,
     on_library,
+    on_stock,
     one_node,
     quiet_options,
     untyped,
@@ -66,6 +67,8 @@ MALFORMED = [
     ("NPUQuantize", [X, ROW], {"dtype": 2, "axis": 2**40}, "axis"),
     ("NPUQuantize", [X, ROW], {"dtype": 2, "axis": -3, "div_mode": 0}, "axis"),
     ("NPUQuantize", [X, ROW], {"dtype": 2, "axis": 0}, "scales? must.*one value"),
+    ("NPUQuantize", [normal((2, 8, 8)), ROW[None]], {"dtype": 2}, "scales? must.*one value"),
+    ("NPUQuantize", [normal(()), ONE], {"dtype": 29}, "rank|ax[ie]s"),
     ("NPUQuantize", [X, np.float32([])], {"dtype": 2}, "scales? must.*one value"),
     ("NPUAntiQuant", [X, ONE], {}, "x must be int8.*not float32"),
     ("NPUAntiQuant", [CODES, ONE], {"dst_dtype": 2}, "dst_dtype must be one of"),
@@ -141,6 +144,48 @@ def test_lowering_refuses_a_bad_constant_group_index(ends):
 def test_a_shape_that_would_broadcast_fails_the_run(way, op_type, arrays, attributes):
     with pytest.raises(Exception, match=r"Name:'it['/]"):
         way(*one_node(op_type, arrays, dynamic=True, **attributes))
+
+
+NO_ROWS = X[:0]
+FOUND_WHEN_RUN = [
+    ("NPUIfmr", [*IFMR_INPUTS[:3], np.int32([32, 16])], IFMR, "cumsum is negative or decreases"),
+    ("NPUIfmr", [*IFMR_INPUTS[:3], np.int64([-1, 32])], IFMR, "cumsum is negative or decreases"),
+    ("NPUIfmr", [*IFMR_INPUTS[:3], np.int32([])], IFMR, "cumsum is empty"),
+    ("NPUIfmr", [*IFMR_INPUTS[:3], np.int32([[16, 32]])], IFMR, "cumsum has the wrong shape"),
+    ("NPUIfmr", [X, ONE, -ONE, IFMR_INPUTS[3]], IFMR, "data_min is above data_max"),
+    ("NPUDynamicQuant", [X, ROW.reshape(2, 4)], {}, "smooth_scales has the wrong shape"),
+    ("NPUDynamicQuant", [normal((1,) * 9)], {}, "x has over 8 axes"),
+    ("NPUDynamicQuant", [NO_ROWS, ROWS, ENDS], {}, "group_index does not end at the row count"),
+    ("NPUDynamicQuantV2", [normal(())], {"quant_mode": "pertensor"}, "x has too few axes"),
+    ("NPUQuantize", [X, ROW.reshape(2, 4)], {"dtype": 2}, "scales has the wrong shape"),
+    ("NPUQuantize", [X, ONE, ROW[:, None]], {"dtype": 2}, "zero_points has the wrong shape"),
+    ("NPUQuantize", [NO_ROWS[:, :4], ONE], {"dtype": 29}, "the last axis of x is no multiple of 8"),
+    ("NPUAntiQuant", [CODES, ROW[None, None]], {}, "scale has the wrong shape"),
+    ("NPUGroupQuant", [X[None], ROWS, ENDS], {}, "x has the wrong shape"),
+    ("NPUGroupQuant", [X, ROWS.reshape(2, 2, 4), ENDS], {}, "scale has the wrong shape"),
+    ("NPUGroupQuant", [NO_ROWS, ROWS, np.int32([1, 0])], {}, "group_index is negative or decr"),
+]
+
+
+@pytest.mark.parametrize("opset", [11, 21])
+@pytest.mark.parametrize(("op_type", "arrays", "attributes", "cause"), FOUND_WHEN_RUN)
+def test_a_lowered_node_refuses_what_the_library_does(opset, op_type, arrays, attributes, cause):
+    model, feeds = one_node(op_type, arrays, opset=opset, dynamic=True, **attributes)
+    with pytest.raises(Exception, match=r"\bit\b[')]"):
+        on_library(model, feeds)
+    for value in model.graph.input:
+        value.type.tensor_type.ClearField("shape")
+    lowered = lowcast.onnx.lower(model)
+    with pytest.raises(Exception, match=f"Name:'it/{cause.replace(' ', '_')}"):
+        on_stock(lowered, feeds)
+
+
+@pytest.mark.parametrize("bounds", [(np.nan, 1), (-np.inf, 1), (-1, np.inf), (-1, np.nan)], ids=str)
+def test_lowered_ifmr_gives_nan_for_bounds_that_the_library_refuses(bounds):
+    model, feeds = one_node("NPUIfmr", [X, *np.float32(bounds)[:, None], IFMR_INPUTS[3]], **IFMR)
+    assert np.isnan(when_lowered(model, feeds)).all()
+    with pytest.raises(Exception, match="must be finite and in order"):
+        on_library(model, feeds)
 
 
 def test_a_session_works_after_an_error():

@@ -1,4 +1,4 @@
-"""Lowering whole models: subgraphs, functions, opsets, files, and the command line."""
+"""Lowering whole models: subgraphs, functions, opsets, and the command line."""
 
 import numpy as np
 import onnx
@@ -16,17 +16,15 @@ from onnx_models import (
     on_library,
     on_stock,
     one_node,
+    quantizer,
     untyped,
+    weighted_model,
     when_lowered,
 )
 from support import assert_same_bits, normal, output_of
 
 X = normal((4, 16))
 NOTHING = np.zeros(0, np.float32)
-
-
-def quantizer(inputs, outputs=("y", "scale"), name="", **attributes):
-    return helper.make_node("NPUDynamicQuant", inputs, outputs, name, domain="npu", **attributes)
 
 
 def opset_of(model):
@@ -40,17 +38,6 @@ def function(name, nodes, inputs, outputs, opset=21, **options):
 
 def call(name, inputs, outputs, **attributes):
     return helper.make_node(name, inputs, outputs, domain="local", **attributes)
-
-
-def weighted_model(rows=512):
-    """Quantizes x @ w, with a weight large enough to be stored outside the file."""
-    nodes = [helper.make_node("MatMul", ["x", "w"], ["v"]), quantizer(["v"])]
-    weight = numpy_helper.from_array(normal((16, rows)), "w")
-    return model_of(nodes, [info("x", X)], untyped(["y", "scale"]), [weight])
-
-
-def save_with_external_data(model, path, location="weights.bin"):
-    onnx.save(model, path, save_as_external_data=True, location=location, size_threshold=0)
 
 
 def test_the_source_is_left_as_it_was_and_the_rest_is_kept():
@@ -72,6 +59,23 @@ def test_new_names_avoid_the_models_own():
     taken = [name for node in first.graph.node for name in node.output if name.startswith("it/")]
     model.graph.node.extend(helper.make_node("Neg", ["in0"], [name], name) for name in taken)
     assert_same_bits(when_lowered(model, feeds), on_stock(first, feeds))
+
+
+def test_placeholders_go_and_the_rest_keeps_its_order():
+    nodes, empty = [], []
+    for i in range(40):
+        empty.append(numpy_helper.from_array(np.zeros(0, np.int32), f"no_index{i}"))
+        inputs = [f"x{i}", f"nothing{i}", f"no_index{i}"]
+        nodes += [
+            constant(f"nothing{i}", NOTHING),
+            quantizer(inputs, [f"y{i}", f"scale{i}"], "same"),
+            helper.make_node("Neg", [f"x{i}"], [f"x{i + 1}"]),
+        ]
+    model = model_of(nodes, [info("x0", X)], untyped(["y39", "scale39", "nothing7"]), empty)
+    lowered = checked_lower(model)
+    left = [node.output[0] for node in lowered.graph.node if node.output[0].startswith("nothing")]
+    assert (left, list(lowered.graph.initializer)) == (["nothing7"], [])
+    assert_same_bits(on_stock(lowered, {"x0": X})[:2], lowcast.dynamic_quant(-X))
 
 
 @pytest.mark.parametrize("way", [on_library, when_lowered])
@@ -220,70 +224,13 @@ def test_a_model_that_imports_only_the_npu_domain():
     assert_same_bits(when_lowered(model, feeds), lowcast.dynamic_quant(X))
 
 
-@pytest.mark.parametrize("form", ["bytes", "path", "text"])
-def test_a_model_may_be_bytes_or_a_path(tmp_path, form):
-    model, path = weighted_model(), tmp_path / "model.onnx"
-    expected, serialized = on_library(model, {"x": X}), model.SerializeToString()
-    save_with_external_data(model, path)
-    source = {"bytes": serialized, "path": path, "text": str(path)}[form]
-    assert_same_bits(on_library(source, {"x": X}), expected)
-    assert_same_bits(when_lowered(source, {"x": X}), expected)
-
-
-def test_data_that_was_not_loaded_stays_where_it_is(tmp_path):
-    save_with_external_data(weighted_model(), tmp_path / "model.onnx")
-    model = onnx.load(tmp_path / "model.onnx", load_external_data=False)
-    assert lowcast.onnx.lower(model).graph.initializer == model.graph.initializer
-
-
-def test_the_command_copies_external_data(tmp_path, capsys):
-    source, target = tmp_path / "in" / "model.onnx", tmp_path / "lowered.onnx"
-    source.parent.mkdir()
-    save_with_external_data(weighted_model(), source)
-    expected = on_library(source, {"x": X})
-    assert main(["onnx", "lower", str(source), str(target)]) == 0
-    assert capsys.readouterr().out == f"Lowered 1 NPU node, and wrote {target} and {target}.data.\n"
-    (source.parent / "weights.bin").unlink()
-    onnx.checker.check_model(target, full_check=True)
-    assert_same_bits(on_stock(target, {"x": X}), expected)
-
-
-def test_the_command_lowers_in_place_and_tells_of_the_opset(tmp_path, capsys):
+def test_the_command_tells_of_the_opset(tmp_path, capsys):
     model, feeds = one_node("NPUDynamicQuant", [X], opset=11, dst_type=36)
-    path = tmp_path / "model.onnx"
-    onnx.save(model, path)
-    assert main(["onnx", "lower", str(path), str(path)]) == 0
+    source, path = tmp_path / "model.onnx", tmp_path / "lowered.onnx"
+    onnx.save(model, source)
+    assert main(["onnx", "lower", str(source), str(path)]) == 0
     assert "raised the model's opset from 11" in capsys.readouterr().out
     assert_same_bits(on_stock(path, feeds), lowcast.dynamic_quant(X, "float8_e4m3fn"))
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("unknown node", "cannot lower NPUFastGelu node 'it'"),
-        ("no model", "not an ONNX model"),
-        ("empty file", "not an ONNX model"),
-        ("no data", "cannot read the data of 'w'"),
-        ("short data", "cannot read the data of 'w'"),
-        ("data in the way", "out.onnx.data: holds the data of"),
-    ],
-)
-def test_the_command_writes_nothing_when_it_fails(tmp_path, capsys, fault, message):
-    source, data = tmp_path / "in.onnx", tmp_path / "weights.bin"
-    location = "out.onnx.data" if fault == "data in the way" else data.name
-    save_with_external_data(weighted_model(), source, location)
-    if fault == "unknown node":
-        onnx.save(one_node("NPUFastGelu", [X])[0], source)
-    elif fault in ("no model", "empty file"):
-        source.write_bytes(b"some text" if fault == "no model" else b"")
-    elif fault == "no data":
-        data.unlink()
-    elif fault == "short data":
-        data.write_bytes(b"1234")
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert main(["onnx", "lower", str(source), str(tmp_path / "out.onnx")]) == 1
-    assert message in capsys.readouterr().err
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_inspect_says_what_runs_and_what_lowers(tmp_path, capsys):
@@ -326,34 +273,3 @@ def test_the_process_ends_cleanly_after_lowering(tmp_path):
         print(len(lowcast.onnx.lower(os.environ["MODEL"]).graph.output))
     """
     assert output_of(source, MODEL=str(tmp_path / "model.onnx")) == "2"
-
-
-@pytest.mark.large
-def test_a_model_of_over_2_gb(tmp_path):
-    rows, source, target = 2**24 + 8, tmp_path / "in.onnx", tmp_path / "out.onnx"
-    with (tmp_path / "tables.bin").open("wb") as file:
-        file.seek(2 * rows * 64 - X.nbytes)
-        file.write(X.tobytes())
-    tables = []
-    for index, name in enumerate("ab"):
-        table = TensorProto(name=name, data_type=TensorProto.FLOAT, dims=[rows, 16])
-        table.data_location = TensorProto.EXTERNAL
-        place = {"location": "tables.bin", "offset": index * rows * 64, "length": rows * 64}
-        for key, value in place.items():
-            table.external_data.add(key=key, value=str(value))
-        tables.append(table)
-    nodes = [
-        *(helper.make_node("Gather", [name, "ids"], [f"{name}_rows"]) for name in "ab"),
-        helper.make_node("Add", ["a_rows", "b_rows"], ["v"]),
-        quantizer(["v"], dst_type=36),
-    ]
-    feeds = {"ids": np.arange(rows - 4, rows)}
-    inputs, outputs = [info("ids", feeds["ids"])], untyped(["y", "scale"])
-    onnx.save(model_of(nodes, inputs, outputs, tables, opset=13), source)
-
-    assert main(["onnx", "lower", str(source), str(target)]) == 0
-    onnx.checker.check_model(target, full_check=True)
-    assert_same_bits(on_stock(target, feeds), lowcast.dynamic_quant(X, "float8_e4m3fn"))
-    with pytest.warns(UserWarning, match="raised"):
-        in_memory = lowcast.onnx.lower(source)
-    assert in_memory.graph.initializer[1].raw_data.endswith(X.tobytes())

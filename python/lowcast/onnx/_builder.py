@@ -1,7 +1,8 @@
 """Writes standard nodes, in the forms that an opset asks for."""
 
 import itertools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,30 +17,44 @@ Operand = str | float | list[int] | np.generic | NDArray[Any]
 END = 2**63 - 1
 
 
-class Builder:
-    def __init__(self, opset: int, prefix: str, taken: set[str]) -> None:
-        self.opset = opset
-        self.prefix = prefix
-        self.nodes: list[NodeProto] = []
-        self._taken = taken
-        self._count = itertools.count()
+class Names:
+    """Makes names that a model does not have yet."""
 
-    def __call__(self, op_type: str, *inputs: Operand, **attributes: object) -> str:
-        """Adds a node with one output, and returns that output's name."""
-        sources = [self._name_of(operand) for operand in inputs]
-        name = self.new_name(op_type)
-        self.nodes.append(helper.make_node(op_type, sources, [name], name, **attributes))
-        return name
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        # Many nodes may have one name, and none should try all that the others took.
+        self._counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
-    def new_name(self, stem: str) -> str:
-        names = (f"{self.prefix}/{stem}_{number}" for number in self._count)
+    def new(self, prefix: str, stem: str) -> str:
+        names = (f"{prefix}/{stem}_{number}" for number in self._counts[prefix])
         name = next(name for name in names if name not in self._taken)
         self._taken.add(name)
         return name
 
+
+class Builder:
+    def __init__(self, opset: int, prefix: str, names: Names) -> None:
+        self.opset = opset
+        self.prefix = prefix
+        self.nodes: list[NodeProto] = []
+        self._names = names
+
+    def __call__(self, op_type: str, *inputs: Operand, **attributes: object) -> str:
+        """Adds a node with one output, and returns that output's name."""
+        return self.named(op_type, op_type, *inputs, **attributes)
+
+    def named(self, stem: str, op_type: str, *inputs: Operand, **attributes: object) -> str:
+        sources = [self._name_of(operand) for operand in inputs]
+        name = self.new_name(stem.replace(" ", "_"))
+        self.nodes.append(helper.make_node(op_type, sources, [name], name, **attributes))
+        return name
+
+    def new_name(self, stem: str) -> str:
+        return self._names.new(self.prefix, stem)
+
     def inner(self, stem: str) -> "Builder":
         """A builder for a subgraph."""
-        return Builder(self.opset, self.new_name(stem), self._taken)
+        return Builder(self.opset, self.new_name(stem), self._names)
 
     def cast(self, value: Operand, to: int) -> str:
         return self("Cast", value, to=to)
@@ -76,6 +91,14 @@ class Builder:
 
     def extents(self, value: str, start: int, stop: int = END) -> str:
         return self("Slice", self("Shape", value), [start], [stop])
+
+    def extent(self, value: str, axis: int) -> str:
+        return self.extents(value, axis, axis + 1 or END)
+
+    def rows(self, value: str) -> str:
+        """The product of all extents but the last, of shape [1]."""
+        leading = self.concat([[1], self.extents(value, 0, -1)])
+        return self.reduce("ReduceProd", leading, None, keep=True)
 
     def _name_of(self, operand: Operand) -> str:
         if isinstance(operand, str):

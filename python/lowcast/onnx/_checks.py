@@ -9,8 +9,16 @@ from onnx import NodeProto, TensorProto, numpy_helper
 from lowcast._ascend.dtype_numbers import CODES_PER_WORD, AscendType
 from lowcast._ascend.node_schemas import SCHEMAS
 
-from ._nodes import MAX_RANK, Attributes, read_attributes, result_type, source_type
-from ._types import Value, type_name
+from ._nodes import (
+    MAX_RANK,
+    Attributes,
+    describe_outputs,
+    read_attributes,
+    result_type,
+    shaping_input,
+    source_type,
+)
+from ._types import Extent, Value, type_name
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _INDICES = (TensorProto.INT32, TensorProto.INT64)
@@ -37,6 +45,18 @@ class NpuNode:
         """The axis of x along which the scale of a static node runs."""
         axis: int = self.attributes.get("axis", -1)
         return axis if self.attributes.get("div_mode") else min(axis, -1)
+
+    @property
+    def reduced_axis(self) -> int:
+        """The axis of x that a dynamic node measures along, and that its smooth_scales follow."""
+        return -2 if self.attributes.get("quant_mode") == "perchannel" else -1
+
+    @property
+    def least_rank(self) -> int:
+        """Of x. Packed int4 needs an axis to run along."""
+        if self.op_type.startswith("NPUDynamicQuant"):
+            return -self.reduced_axis
+        return int(self.result == AscendType.int4 or self.inputs["x"].element == TensorProto.INT32)
 
 
 def read_node(proto: NodeProto, values: Mapping[str, Value]) -> NpuNode:
@@ -65,6 +85,24 @@ def read_node(proto: NodeProto, values: Mapping[str, Value]) -> NpuNode:
     return node
 
 
+def check_declared_outputs(proto: NodeProto, node: NpuNode, values: Mapping[str, Value]) -> None:
+    """Raises ValueError where the model declares another type or shape than the node gives."""
+    x = list(node.inputs.values())[shaping_input(node.op_type)]
+    outputs = describe_outputs(node.op_type, node.attributes, x)
+    for name, (element, shape) in zip(proto.output, outputs, strict=True):
+        declared = values.get(name, Value(name))
+        if declared.element not in (0, element):
+            raise ValueError(
+                f"'{name}' is {type_name(element)}, which differs from its declared type, "
+                f"{type_name(declared.element)}"
+            )
+        if shape is not None and not _may_have_shape(declared, shape):
+            raise ValueError(
+                f"'{name}' has the shape {list(shape)}, which differs from its declared one, "
+                f"{list(declared.shape or ())}"
+            )
+
+
 def _check_types(node: NpuNode) -> None:
     for name, value in node.inputs.items():
         others = _FLOATS if (node.op_type, name) == ("NPUGroupQuant", "scale") else _NUMBERS
@@ -88,6 +126,8 @@ def _check_shapes(node: NpuNode) -> None:
         return
 
     x = inputs["x"]
+    if x.shape is not None and len(x.shape) < node.least_rank:
+        raise ValueError(f"it needs x of rank {node.least_rank} or more, not {list(x.shape)}")
     if node.result == AscendType.int4 and (x.extent(-1) or 0) % CODES_PER_WORD:
         raise ValueError(
             "int4 is packed eight to an int32, so x's last axis must be a multiple of 8, "
@@ -98,7 +138,7 @@ def _check_shapes(node: NpuNode) -> None:
         _expect_single(inputs, "offset")
         _check_groups(inputs, "scale")
     elif node.op_type.startswith("NPUDynamicQuant"):
-        _check_dynamic(inputs, node.attributes.get("quant_mode", "pertoken"))
+        _check_dynamic(node)
     else:
         extent = x.extent(node.axis)
         if extent and node.op_type == "NPUAntiQuant" and x.element in (0, TensorProto.INT32):
@@ -107,13 +147,10 @@ def _check_shapes(node: NpuNode) -> None:
             _check_along_axis(name, inputs[name], x, node.axis, extent)
 
 
-def _check_dynamic(inputs: Mapping[str, Value], mode: str) -> None:
-    x = inputs["x"]
-    axis = -2 if mode == "perchannel" else -1
-    if x.shape is not None and len(x.shape) < -axis:
-        raise ValueError(f"the mode {mode} needs x of rank {-axis} or more, not {list(x.shape)}")
+def _check_dynamic(node: NpuNode) -> None:
+    inputs, mode = node.inputs, node.attributes.get("quant_mode", "pertoken")
     if "group_index" not in inputs:
-        _expect_shape(inputs, "smooth_scales", x.extent(axis))
+        _expect_shape(inputs, "smooth_scales", inputs["x"].extent(node.reduced_axis))
     elif mode != "pertoken" or "smooth_scales" not in inputs:
         raise ValueError("group_index needs smooth_scales, and the mode pertoken")
     else:
@@ -139,7 +176,8 @@ def _check_along_axis(name: str, value: Value, x: Value, axis: int, extent: int 
         return
     if x.shape is not None and not -len(x.shape) <= axis < len(x.shape):
         raise ValueError(f"axis {axis} is out of range for x of shape {list(x.shape)}")
-    is_vector = len(value.shape) == 1 or value.extent(axis) == value.size
+    has_rank_of_x = x.shape is None or len(x.shape) == len(value.shape)
+    is_vector = len(value.shape) == 1 or (has_rank_of_x and value.extent(axis) == value.size)
     if not is_vector or extent not in (None, value.size):
         raise ValueError(
             f"{name} must hold one value, or one for each index of x's axis {axis}, "
@@ -153,12 +191,15 @@ def _expect_single(inputs: Mapping[str, Value], name: str) -> None:
 
 
 def _expect_shape(inputs: Mapping[str, Value], name: str, *extents: int | None) -> None:
-    value = inputs.get(name)
-    if value is None or value.shape is None:
-        return
-    pairs = ((value.extent(axis), extent) for axis, extent in enumerate(extents))
-    if len(value.shape) != len(extents) or any(
-        None not in pair and pair[0] != pair[1] for pair in pairs
-    ):
+    if name in inputs and not _may_have_shape(inputs[name], extents):
         wanted = ", ".join("?" if extent is None else str(extent) for extent in extents)
-        raise ValueError(f"{name} must have shape [{wanted}], not {list(value.shape)}")
+        raise ValueError(f"{name} must have shape [{wanted}], not {list(inputs[name].shape or ())}")
+
+
+def _may_have_shape(value: Value, shape: tuple[Extent, ...]) -> bool:
+    if value.shape is None:
+        return True
+    return len(value.shape) == len(shape) and all(
+        one == other or not (isinstance(one, int) and isinstance(other, int))
+        for one, other in zip(value.shape, shape, strict=True)
+    )

@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, version_converter
 from lowcast._ascend.node_schemas import DOMAIN
 
 from ._functions import inline
-from ._graphs import WORKING_DOMAIN, all_nodes, all_tensors, register_schemas
+from ._graphs import WORKING_DOMAIN, all_nodes, all_tensors, register_schemas, remove_where
 from ._nodes import DEFAULT_DOMAINS, is_npu_node
 
 # Smaller tensors stay, since shape inference and the checks on group_index read them.
@@ -55,9 +55,7 @@ class Draft:
     def finish(self) -> ModelProto:
         """Puts the data back. No NPU node may be left."""
         for body in (self.model, *self.model.functions):
-            for entry in list(body.opset_import):
-                if entry.domain == WORKING_DOMAIN:
-                    body.opset_import.remove(entry)
+            remove_where(body.opset_import, lambda entry: entry.domain == WORKING_DOMAIN)
         for tensor in all_tensors(self.model):
             location = tensor.external_data[0].value if tensor.external_data else ""
             if location.startswith(_DETACHED):
@@ -108,8 +106,7 @@ def _untie_initializers(model: ModelProto) -> None:
     """Before IR version 4 every initializer is listed as an input, and is constant all the same."""
     if model.ir_version < 4:
         constants = {tensor.name for tensor in model.graph.initializer}
-        for info in [info for info in model.graph.input if info.name in constants]:
-            model.graph.input.remove(info)
+        remove_where(model.graph.input, lambda info: info.name in constants)
 
 
 @contextmanager

@@ -1,21 +1,19 @@
 """Reads and writes ONNX files and their external data."""
 
 import os
-from contextlib import ExitStack
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto
-from onnx.external_data_helper import (
-    ExternalDataInfo,
-    load_external_data_for_tensor,
-    uses_external_data,
-)
+from onnx.external_data_helper import uses_external_data
 
 from lowcast._files.atomic_write import atomic_write
 
+from ._external_data import chunks_of, file_of
 from ._graphs import all_tensors
 
 # So that a runtime can map each tensor.
@@ -39,7 +37,9 @@ def load(model: object) -> ModelProto:
     path = Path(model)
     loaded = load_structure(path)
     for tensor in filter(uses_external_data, all_tensors(loaded)):
-        _load_data(tensor, path)
+        tensor.raw_data = b"".join(chunks_of(tensor, path))
+        tensor.data_location = TensorProto.DEFAULT
+        del tensor.external_data[:]
     return loaded
 
 
@@ -55,17 +55,36 @@ def save(model: ModelProto, source: Path, target: Path) -> Path | None:
     """
     external = list(filter(uses_external_data, all_tensors(model)))
     data_path = target.with_name(f"{target.name}.data")
-    _check_not_overwritten(external, source, target, data_path)
+    inputs = {source, *(file_of(tensor, source) for tensor in external)}
+    for output in [target, data_path] if external else [target]:
+        _check_is_no_input(output, inputs, source)
     with ExitStack() as files:
         # The model is the last to appear, so it never names data that is not there.
-        model_file = files.enter_context(atomic_write(target))
+        model_file = files.enter_context(_write(target, inputs))
         if external:
-            data_file = files.enter_context(atomic_write(data_path))
+            data_file = files.enter_context(_write(data_path, inputs))
             for tensor in external:
                 _copy_data(tensor, source, data_file, data_path.name)
         model_file.write(model.SerializeToString())
         model_file.flush()
     return data_path if external else None
+
+
+def _check_is_no_input(output: Path, inputs: set[Path], source: Path) -> None:
+    if output.exists() and any(map(output.samefile, inputs)):
+        role = "is the model to lower" if output.samefile(source) else f"holds the data of {source}"
+        raise ValueError(f"{output}: {role}; choose another name to write")
+
+
+@contextmanager
+def _write(path: Path, inputs: set[Path]) -> Iterator[BinaryIO]:
+    """The file has no permission that one of the inputs lacks."""
+    with atomic_write(path) as file:
+        mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
+        for source in inputs:
+            mode &= source.stat().st_mode
+        os.fchmod(file.fileno(), mode)
+        yield file
 
 
 def _parse(data: bytes, name: str) -> ModelProto:
@@ -78,40 +97,10 @@ def _parse(data: bytes, name: str) -> ModelProto:
     return model
 
 
-def _load_data(tensor: TensorProto, source: Path) -> None:
-    try:
-        length = ExternalDataInfo(tensor).length
-        load_external_data_for_tensor(tensor, str(source.parent))
-        if length and len(tensor.raw_data) != length:
-            raise ValueError("its file is too short")
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise ValueError(f"{source}: cannot read the data of '{tensor.name}': {error}") from None
-    tensor.data_location = TensorProto.DEFAULT
-    del tensor.external_data[:]
-
-
 def _copy_data(tensor: TensorProto, source: Path, file: BinaryIO, location: str) -> None:
-    loaded = TensorProto()
-    loaded.CopyFrom(tensor)
-    _load_data(loaded, source)
     file.write(bytes(-file.tell() % _ALIGNMENT))
     offset = file.tell()
-    length = file.write(loaded.raw_data)
+    length = sum(map(file.write, chunks_of(tensor, source)))
     del tensor.external_data[:]
     for key, value in {"location": location, "offset": offset, "length": length}.items():
         tensor.external_data.add(key=key, value=str(value))
-
-
-def _check_not_overwritten(
-    external: list[TensorProto], source: Path, target: Path, data_path: Path
-) -> None:
-    needed = {
-        (source.parent / entry.value).resolve()
-        for tensor in external
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
-    # Two files cannot be replaced as one, so an interruption would spoil the source for good.
-    for path in (target, data_path):
-        if path.resolve() in needed:
-            raise ValueError(f"{path}: holds the data of {source}; choose another name to write")

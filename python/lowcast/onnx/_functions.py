@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx.inliner
 from onnx import FunctionProto, ModelProto, NodeProto
 
-from ._graphs import nodes_in
+from ._graphs import nodes_in, remove_where
 
 _Key = tuple[str, str]
 
@@ -26,13 +26,7 @@ def inline(model: ModelProto, wanted: Callable[[NodeProto], bool]) -> ModelProto
         outermost = chosen - called
         if not outermost:
             raise ValueError(f"the function '{min(chosen)[1]}' is recursive")
-        for function in model.functions:
-            _adopt_opsets(function, model)
-            if _key(function) in outermost:
-                _pass_defaults(function, model)
-        model = onnx.inliner.inline_selected_functions(model, sorted(outermost))
-        for function in [function for function in model.functions if _key(function) in outermost]:
-            model.functions.remove(function)
+        model = _inline_chosen(model, outermost)
         chosen -= outermost
     return model
 
@@ -41,9 +35,19 @@ def _key(function: FunctionProto) -> _Key:
     return function.domain, function.name
 
 
-def _pass_defaults(function: FunctionProto, model: ModelProto) -> None:
+def _inline_chosen(model: ModelProto, chosen: set[_Key]) -> ModelProto:
+    for function in model.functions:
+        _adopt_opsets(function, model)
+    _pass_defaults(model, chosen)
+    model = onnx.inliner.inline_selected_functions(model, sorted(chosen))
+    remove_where(model.functions, lambda function: _key(function) in chosen)
+    return model
+
+
+def _pass_defaults(model: ModelProto, chosen: set[_Key]) -> None:
+    functions = {(*_key(f), f.overload): f for f in model.functions if _key(f) in chosen}
     for node in nodes_in(model.graph):
-        if (node.domain, node.op_type, node.overload) == (*_key(function), function.overload):
+        if function := functions.get((node.domain, node.op_type, node.overload)):
             given = {attribute.name for attribute in node.attribute}
             node.attribute.extend(a for a in function.attribute_proto if a.name not in given)
 

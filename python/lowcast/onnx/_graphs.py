@@ -3,7 +3,7 @@
 import atexit
 import functools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -54,6 +54,14 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
             if attribute.HasField("t"):
                 yield attribute.t
             yield from attribute.tensors
+
+
+def remove_where(field: Any, is_unwanted: Callable[[Any], bool]) -> None:
+    """From a repeated field, in one pass. Its own `remove` searches and shifts for each item."""
+    count = sum(map(is_unwanted, field))
+    if count:
+        field.sort(key=is_unwanted)
+        del field[-count:]
 
 
 def all_names(model: ModelProto) -> set[str]:

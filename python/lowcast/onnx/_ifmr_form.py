@@ -6,6 +6,7 @@ from onnx import TensorProto, helper
 from ._builder import Builder
 from ._checks import NpuNode
 from ._nodes import Attributes
+from ._run_time_checks import checked
 
 _FLOAT, _DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
 _FLOAT32 = np.finfo(np.float32)
@@ -14,12 +15,16 @@ _FLOAT32 = np.finfo(np.float32)
 def ifmr(b: Builder, node: NpuNode) -> list[str]:
     data = b.reshape(b.float32(node.inputs["data"]), [-1])
     count = b.cast(b("Size", data), _FLOAT)
-    low, high = _starting_range(b, node, count)
+    bounds = [b.scalar(b.float32(node.inputs[name])) for name in ("data_min", "data_max")]
+    low, high = _starting_range(b, node, bounds, count)
     scales, offsets = _candidates(b, node.attributes, low, high)
     best = b("ArgMin", _losses(b, data, scales, offsets), keepdims=0)
 
-    # Where the library refuses the data, as empty or not finite, this is NaN. Otherwise it is 0.
+    # This is NaN where the data is empty, or it or its bounds are not finite. Otherwise it is 0.
     fault = b("Div", b.reduce("ReduceSum", b("Sub", data, data), None), count)
+    for bound in bounds:
+        fault = b("Add", fault, b("Sub", bound, bound))
+    fault = checked(b, node, fault)
     shape = b("Shape", node.inputs["data_min"].name)
     return [
         b.reshape(b("Add", b("Gather", all_, best), fault), shape) for all_ in (scales, offsets)
@@ -32,10 +37,8 @@ def _step(b: Builder, exact: str) -> str:
     return b("Where", b("IsInf", rounded), exact, b.cast(rounded, _DOUBLE))
 
 
-def _starting_range(b: Builder, node: NpuNode, count: str) -> tuple[str, str]:
-    least, greatest = (
-        b.cast(b.scalar(b.float32(node.inputs[name])), _DOUBLE) for name in ("data_min", "data_max")
-    )
+def _starting_range(b: Builder, node: NpuNode, bounds: list[str], count: str) -> tuple[str, str]:
+    least, greatest = (b.cast(bound, _DOUBLE) for bound in bounds)
     cdf = b("Div", b.float32(node.inputs["cumsum"]), count)
     bins = b.cast(b("Size", cdf), _FLOAT)
     width = _step(b, b("Sub", greatest, least))

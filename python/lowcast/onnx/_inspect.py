@@ -8,7 +8,8 @@ from onnx import ModelProto, NodeProto
 from lowcast._ascend.dtype_numbers import AscendType
 from lowcast._ascend.node_schemas import SCHEMAS, ascend_warning
 
-from ._checks import read_node
+from ._builder import Names
+from ._checks import check_declared_outputs, read_node
 from ._draft import Draft, is_pending
 from ._graphs import scopes
 from ._lower import needed_opset, standard_form
@@ -58,7 +59,8 @@ def _inspect(proto: NodeProto, values: Mapping[str, Value], opset: int | None) -
 
     version, reason = needed_opset(node)
     try:
-        standard_form(proto, node, max(version, opset or 0), set())
+        check_declared_outputs(proto, node, values)
+        standard_form(proto, node, max(version, opset or 0), Names())
     except ValueError as error:
         finding.notes.append(str(error))
         return finding

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from . import _quant_forms
-from ._builder import Builder
-from ._checks import NpuNode, read_node
+from ._builder import Builder, Names
+from ._checks import NpuNode, check_declared_outputs, read_node
 from ._draft import Draft, is_pending
-from ._graphs import all_graphs, all_names, all_nodes, scopes
+from ._graphs import all_graphs, all_names, all_nodes, remove_where, scopes
 from ._ifmr_form import ifmr
 from ._nodes import label_of
 from ._types import Value, type_name
@@ -42,8 +41,8 @@ def needed_opset(node: NpuNode) -> tuple[int, str]:
     return max(needs, default=(_LEAST_OPSET, "Round"))
 
 
-def standard_form(proto: NodeProto, node: NpuNode, opset: int, taken: set[str]) -> list[NodeProto]:
-    builder = Builder(opset, _prefix(proto), taken)
+def standard_form(proto: NodeProto, node: NpuNode, opset: int, names: Names) -> list[NodeProto]:
+    builder = Builder(opset, _prefix(proto), names)
     results = _FORMS[node.op_type](builder, node)
     renamed = dict(zip(results, proto.output, strict=True))
     for made in builder.nodes:
@@ -57,16 +56,14 @@ def lower_model(source: ModelProto) -> Lowered:
     pending = list(filter(is_pending, all_nodes(draft.model)))
     if not pending:
         return Lowered(draft.finish(), 0, None)
-    prefixes = {_prefix(proto): label_of(proto) for proto in pending}
 
     opset, note = _choose_opset(draft)
-    taken = all_names(draft.model)
+    names = Names(all_names(draft.model))
     # Innermost first, since rewriting a graph copies the graphs inside it.
     for graph, values in reversed(scopes(draft.model)):
         _describe_outputs(graph, values)
-        _rewrite(graph, values, opset, taken)
+        _rewrite(graph, values, opset, names)
     _drop_placeholders(draft.model)
-    _check_new_nodes(draft.model, prefixes)
     return Lowered(draft.finish(), len(pending), note)
 
 
@@ -107,7 +104,7 @@ def _describe_outputs(graph: GraphProto, values: Mapping[str, Value]) -> None:
             output.type.CopyFrom(helper.make_tensor_type_proto(value.element, value.shape))
 
 
-def _rewrite(graph: GraphProto, values: Mapping[str, Value], opset: int, taken: set[str]) -> None:
+def _rewrite(graph: GraphProto, values: Mapping[str, Value], opset: int, names: Names) -> None:
     if not any(map(is_pending, graph.node)):
         return
     nodes = []
@@ -116,7 +113,9 @@ def _rewrite(graph: GraphProto, values: Mapping[str, Value], opset: int, taken: 
             nodes.append(proto)
             continue
         try:
-            nodes += standard_form(proto, read_node(proto, values), opset, taken)
+            node = read_node(proto, values)
+            check_declared_outputs(proto, node, values)
+            nodes += standard_form(proto, node, opset, names)
         except ValueError as error:
             raise ValueError(f"cannot lower {label_of(proto)}: {error}") from None
     del graph.node[:]
@@ -127,23 +126,11 @@ def _drop_placeholders(model: ModelProto) -> None:
     """Removes the constants of shape [0] that stood for absent inputs."""
     used = {name for node in all_nodes(model) for name in node.input}
     used.update(info.name for graph in all_graphs(model) for info in (*graph.input, *graph.output))
-    for graph in list(all_graphs(model)):
-        for node in [node for node in graph.node if node.op_type == "Constant"]:
-            if used.isdisjoint(node.output) and any(a.t.dims == [0] for a in node.attribute):
-                graph.node.remove(node)
-        for tensor in [t for t in graph.initializer if t.dims == [0] and t.name not in used]:
-            graph.initializer.remove(tensor)
 
+    def is_placeholder(node: NodeProto) -> bool:
+        is_unused_constant = node.op_type == "Constant" and used.isdisjoint(node.output)
+        return is_unused_constant and any(a.t.dims == [0] for a in node.attribute)
 
-def _check_new_nodes(model: ModelProto, labels: Mapping[str, str]) -> None:
-    """Refuses a model whose declared types or shapes disagree with a node's standard form.
-
-    Faults elsewhere in the model are its own, and runtimes forgive many of them.
-    """
-    try:
-        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-    except onnx.shape_inference.InferenceError as error:
-        for line in str(error).splitlines():
-            for prefix, label in labels.items():
-                if f"node name: {prefix}/" in line and "expected to have type" not in line:
-                    raise ValueError(f"cannot lower {label}: {line}") from None
+    for graph in reversed(list(all_graphs(model))):
+        remove_where(graph.node, is_placeholder)
+        remove_where(graph.initializer, lambda t: t.dims == [0] and t.name not in used)

@@ -1,7 +1,4 @@
-"""The quantizing nodes as standard operators: the core's float32 steps, in the core's order.
-
-Where a shape is not known until the model runs, a Reshape or a Gather fails on a wrong one.
-"""
+"""The quantizing nodes as standard operators: the core's float32 steps, in the core's order."""
 
 import math
 
@@ -11,19 +8,19 @@ from onnx import TensorProto
 import lowcast
 from lowcast._ascend.dtype_numbers import AscendType
 
-from ._builder import END, Builder
+from ._builder import Builder
 from ._checks import NpuNode
 from ._codecs import decode, encode
 from ._nodes import source_type
+from ._run_time_checks import checked
 from ._types import Value
 
 _NAN = math.nan
-_NO_GROUP = 2**30
 
 
 def dynamic_quant(b: Builder, node: NpuNode) -> list[str]:
     mode = node.attributes.get("quant_mode", "pertoken")
-    axis = -2 if mode == "perchannel" else -1
+    axis = node.reduced_axis
     # Some runtimes misread a negative axis of an empty tensor.
     axes = None if mode == "pertensor" else [axis + len(node.inputs["x"].shape or ())]
     v = _smoothed(b, node, axis)
@@ -46,6 +43,7 @@ def dynamic_quant(b: Builder, node: NpuNode) -> list[str]:
     # ReduceMax may drop a NaN.
     nans = b.reduce("ReduceMax", b.cast(b("IsNaN", v), TensorProto.FLOAT), axes)
     scale = b("Where", b("Or", b("Greater", nans, 0.0), b("IsNaN", scale)), _NAN, scale)
+    scale = checked(b, node, scale)
 
     # Dividing by NaN makes every code 0, which is what a scale of 0 asks for.
     is_zero = b("Equal", scale, 0.0)
@@ -64,7 +62,7 @@ def dynamic_quant(b: Builder, node: NpuNode) -> list[str]:
 
 def quantize(b: Builder, node: NpuNode) -> list[str]:
     x = b.float32(node.inputs["x"])
-    scales = _along_axis(b, node.inputs["scales"], x, node.axis)
+    scales = checked(b, node, _along_axis(b, node.inputs["scales"], x, node.axis))
     scaled = b("Div" if node.attributes["div_mode"] else "Mul", x, scales)
     if "zero_points" in node.inputs:
         scaled = b("Add", scaled, _along_axis(b, node.inputs["zero_points"], x, node.axis))
@@ -78,13 +76,14 @@ def anti_quant(b: Builder, node: NpuNode) -> list[str]:
     values = decode(b, x.name, source_type(x, node.attributes))
     if "offset" in node.inputs:
         values = b("Add", values, _along_axis(b, node.inputs["offset"], values, -1))
-    values = b("Mul", values, _along_axis(b, node.inputs["scale"], values, -1))
-    return [b.cast(values, node.result.element)]
+    scale = checked(b, node, _along_axis(b, node.inputs["scale"], values, -1))
+    return [b.cast(b("Mul", values, scale), node.result.element)]
 
 
 def group_quant(b: Builder, node: NpuNode) -> list[str]:
     x = b.float32(node.inputs["x"])
-    scaled = b("Mul", x, _group_factors(b, node.inputs["scale"], node.inputs["group_index"], x))
+    table = checked(b, node, b.float32(node.inputs["scale"]))
+    scaled = b("Mul", x, _group_factors(b, table, node.inputs["group_index"], x))
     if "offset" in node.inputs:
         scaled = b("Add", scaled, b.scalar(b.float32(node.inputs["offset"])))
     return [encode(b, scaled, node.result)]
@@ -100,7 +99,7 @@ def _smoothed(b: Builder, node: NpuNode, axis: int) -> str:
     if smooth is None:
         return x
     if "group_index" in node.inputs:
-        return b("Mul", x, _group_factors(b, smooth, node.inputs["group_index"], x))
+        return b("Mul", x, _group_factors(b, b.float32(smooth), node.inputs["group_index"], x))
     shape = [b.extents(x, -1)] if axis == -1 else [b.extents(x, -2, -1), [1]]
     return b("Mul", x, b.reshape(b.float32(smooth), *shape))
 
@@ -123,7 +122,7 @@ def _along_axis(b: Builder, factors: Value, x: str, axis: int) -> str:
     values = b.float32(factors)
     if factors.size == 1:
         return b.scalar(values)
-    extent = b.extents(x, axis, axis + 1 or END)
+    extent = b.extent(x, axis)
     if factors.size is None:
         # It may yet be one value, for which the axis need not exist.
         size = b.reshape(b("Size", values), [1])
@@ -134,22 +133,10 @@ def _along_axis(b: Builder, factors: Value, x: str, axis: int) -> str:
     return b.reshape(values, extent, ones)
 
 
-def _group_factors(b: Builder, factors: Value, group_index: Value, x: str) -> str:
+def _group_factors(b: Builder, table: str, group_index: Value, x: str) -> str:
     """Each row's group's factors, in x's shape."""
     ends = b.cast(group_index.name, TensorProto.INT64)
-    rows = b.reduce("ReduceProd", b.concat([[1], b.extents(x, 0, -1)]), None, keep=True)
-    row = b("Range", np.int64(0), b.scalar(rows), np.int64(1))
+    row = b("Range", np.int64(0), b.scalar(b.rows(x)), np.int64(1))
     is_past = b("Not", b("Less", b.unsqueeze(row, 1), ends))
-    group = b.reduce("ReduceSum", b.cast(is_past, TensorProto.INT32), [1])
-
-    # ONNX has no assertion, so a bad index sends the Gather out of range.
-    table = b.float32(factors)
-    starts = b("Slice", b.concat([[0], ends]), [0], [-1])
-    faults = [
-        b("Less", ends, starts),
-        b("Not", b("Equal", b("Slice", ends, [-1], [END]), rows)),
-        b("Not", b("Equal", b("Shape", ends), b.extents(table, 0, 1))),
-    ]
-    is_bad = b.reduce("ReduceMax", b.cast(b.concat(faults), TensorProto.INT32), None)
-    gathered = b("Gather", table, b("Add", group, b("Mul", is_bad, np.int32(_NO_GROUP))))
+    gathered = b("Gather", table, b.reduce("ReduceSum", b.cast(is_past, TensorProto.INT32), [1]))
     return b("Reshape", gathered, b("Shape", x), **({"allowzero": 1} if b.opset >= 14 else {}))
