@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
+from lowcast.checkpoint import _static
 from lowcast.checkpoint._options import read_options
 from lowcast.checkpoint._plan import plan_dequantize, plan_quantize
 from lowcast.checkpoint._report import Report
@@ -81,6 +82,9 @@ def quantize(
         make_plan=lambda source: plan_quantize(source, os.fspath(dst), options),
         settings=repr(replace(options, calibration_file="")),
         command=["quantize", *flags],
+        check_weights=lambda source: _static.check_weights(
+            options.calibration_file, options.calibration, source.values
+        ),
     )
     return conversion.run(dry_run, on_plan, on_progress)
 

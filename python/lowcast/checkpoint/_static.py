@@ -11,10 +11,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from lowcast._files.activation_scales import ActivationScales, InputScales
-from lowcast._files.safetensors import Tensor
 from lowcast._models import roles
 from lowcast.checkpoint import _fingerprints
-from lowcast.checkpoint._values import DType
+from lowcast.checkpoint._values import DType, Values
 
 _WRAPPERS = frozenset({"model", "language_model", "text_model", "llm"})
 _RENAMED = {"block_sparse_moe": "mlp"}
@@ -52,9 +51,12 @@ def input_scales(
     return result
 
 
-def check_weights(file: str, calibration: ActivationScales, tensors: Iterable[Tensor]) -> None:
-    """Refuse scales that were made for other weights than `tensors`, which must be readable."""
-    if name := _fingerprints.first_difference(calibration.weights, tensors):
+def check_weights(
+    file: str, calibration: ActivationScales | None, weights: Iterable[Values]
+) -> None:
+    """Refuse scales that were made for other weights than these, which must be readable."""
+    tensors = (values.origin for values in weights)
+    if calibration and (name := _fingerprints.first_difference(calibration.weights, tensors)):
         raise ValueError(
             f"{file}: made for {calibration.model}, whose weights are not this model's "
             f"({name} differs); calibrate this model"

@@ -50,6 +50,8 @@ class Conversion:
     settings: str
     # For the model card: the subcommand and its options, with no path.
     command: Sequence[str]
+    # For what the headers cannot tell. It is called once the tensors can be read.
+    check_weights: Callable[[Source], object] = lambda source: None
 
     def run(self, dry_run: bool, on_plan: OnPlan | None, on_progress: OnProgress | None) -> Report:
         lowcast.active_target(), lowcast.get_num_threads()  # A bad variable fails here, early.
@@ -70,6 +72,7 @@ class Conversion:
             copies.fetch(quantized_source=is_quantized)
             work = self._plan(read_folder(folder))
         self.destination.check([folder.fetch(CONFIG_FILE).parent, *folder.fetched.values()])
+        self.check_weights(work.plan.source)
 
         start = time.perf_counter()
         with self.destination.open():
