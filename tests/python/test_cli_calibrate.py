@@ -1,6 +1,5 @@
 """`lowcast calibrate` on small models, and what `lowcast quantize` makes of its file."""
 
-import gzip
 import json
 import os
 import pty
@@ -21,9 +20,13 @@ import torch
 import transformers
 
 import lowcast
-from lowcast._cli import calibration_model, calibration_text, main
-from lowcast._cli.calibration_damage import assess
+from checkpoint_files import contents
+from local_hub import LocalHub
+from lowcast import checkpoint
+from lowcast._cli import main
 from lowcast._files import activation_scales
+from lowcast.checkpoint._calibration.report import assess
+from lowcast.checkpoint._data import text as text_files
 
 WORDS = ["<s>", "</s>", "?", *(f"w{number}" for number in range(60)), "é", "user"]
 TINY = {"vocab_size": len(WORDS), "num_attention_heads": 2, "num_hidden_layers": 2}
@@ -116,7 +119,8 @@ def test_the_scales_are_those_of_each_layers_inputs(calibrate, llama):
 
     assert "208 tokens in 4 inputs" in report
     assert re.search(rf"─\n{OUTLIER} ", report)
-    assert "Below 10 dB: 1 layer." in report
+    assert [name for name, layer in scales.layers.items() if layer.per_token] == [OUTLIER]
+    assert f"1 layer, marked per_token in the file: {OUTLIER}." in " ".join(report.split())
     assert max(map(len, report.splitlines())) <= 80
 
 
@@ -150,10 +154,39 @@ def test_text_as_editors_save_it(calibrate):
         assert calibrate(data=data)[0] == expected
 
 
-def test_a_long_text_loses_nothing_between_its_pieces(calibrate, monkeypatch):
-    monkeypatch.setattr(calibration_text, "_PIECE", 1)
-    records = "\n".join(map(json.dumps, LINES))
-    assert calibrate()[0] == calibrate(data=records, name="data.jsonl")[0]
+def test_special_tokens_in_the_text_are_not_doubled(calibrate):
+    for text in (LINES[0], " ".join(TEXT.split()[:62]), TEXT):
+        expected = calibrate(data=text)[0]
+        for marked in (f"<s> {text}", f"{text} </s>", f"<s> {text} </s>"):
+            assert calibrate(data=marked)[0] == expected
+
+
+def test_options_in_any_letter_case(calibrate):
+    scales, report = calibrate("--method", "MinMax", "--dtype", "BFloat16")
+    assert scales.method == "minmax"
+    assert "run in bfloat16" in report
+
+
+def test_the_function_takes_the_commands_options(calibrate, llama, tmp_path):
+    expected = calibrate("--method", "percentile", "--tokens", "100", "--length", "50")[0]
+    steps, verbosity = [], transformers.logging.get_verbosity()
+    report = checkpoint.calibrate(
+        llama,
+        tmp_path / "data.txt",
+        output=tmp_path / "other.json",
+        method="PERCENTILE",
+        tokens=100,
+        length=50,
+        on_progress=lambda *step: steps.append(step),
+    )
+    assert activation_scales.read("other.json") == expected
+    assert {layer.name: layer.scales for layer in report.layers} == expected.layers
+    assert steps == [(0, 100), (50, 100), (100, 100)]
+    assert transformers.logging.get_verbosity() == verbosity
+    assert expected.model == llama.name
+    assert str(llama.parent) not in Path("other.json").read_text()
+    with pytest.raises(ValueError, match="no method 'best'"):
+        checkpoint.calibrate(llama, "data.txt", method="best")
 
 
 def test_a_corpus_on_one_line_is_tokenized_only_as_far_as_it_is_used(calibrate, monkeypatch):
@@ -163,10 +196,11 @@ def test_a_corpus_on_one_line_is_tokenized_only_as_far_as_it_is_used(calibrate, 
         sizes.append(len(text))
         return tokenize(self, text, **options)
 
-    expected = calibrate(data="w10 w11 " * 100, name="short.txt")[0]
+    record = json.dumps("w10 w11 " * 100)
+    expected = calibrate(data=record, name="a.jsonl")[0]
     monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "__call__", spy)
-    monkeypatch.setattr(calibration_model, "_MOST_CHARACTERS", 100)
-    assert calibrate(data="w10 w11 " * 100)[0] == expected
+    monkeypatch.setattr(text_files, "PIECE", 99)
+    assert calibrate(data=record, name="a.jsonl")[0] == expected
     sizes.clear()
     calibrate("--tokens", "208", data="w10 w11 " * 100_000)
     assert sum(sizes) < 2000
@@ -191,27 +225,93 @@ def test_every_form_of_json_lines(calibrate):
 
 
 @pytest.mark.parametrize(
-    ("name", "data", "cause"),
+    "body",
     [
-        ("a.txt", " \n", "there is no text"),
-        ("a.jsonl", '{"text": ""}', "there is no text"),
-        ("a.txt", "w1\né".encode("cp1252"), "line 2: this is not UTF-8"),
-        ("a.txt", TEXT.encode("utf-16"), "line 1: this is not UTF-8"),
-        ("a.txt", "w1 w2".encode("utf-16-le"), "line 1: there is a NUL byte, as in UTF-16"),
-        ("a.jsonl.gz", gzip.compress(b'"w1"'), "uncompressed"),
-        ("a.jsonl", '"w1"\n{"text": "w', "line 2: not valid JSON"),
-        ("a.json", '[\n  "w1"\n]', "line 1: .*each line must hold one whole record"),
-        (
-            "a.jsonl",
-            '{"prompt": "w1"}',
-            r"no field 'text' or 'messages'.*\['prompt'\] with --field",
-        ),
-        ("a.jsonl", '{"text": null}', "field 'text': expected a string.* not null"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "half of a character"),
+        "{{ m.role + ' ' + m.content }}",
+        "{{ m.role }}{% for part in m.content %} {{ part.text }}{% endfor %}",
     ],
+    ids=["a template for strings", "a template for parts"],
 )
-def test_bad_text_is_refused_with_its_place(calibrate, name, data, cause):
-    assert re.search(f"{name}.*{cause}", calibrate(data=data, name=name, fails=True))
+def test_the_chat_template_gets_every_form_of_chat(llama, tmp_path, body):
+    from lowcast.checkpoint._data.source import find_data
+    from lowcast.checkpoint._forward.windows import Windows
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    tokenizer.chat_template = (
+        "<s> {{ tools[0].name if tools }} {% for m in messages %}" + body + " "
+        "{% for call in m.tool_calls %}{{ call.function.arguments.city }} {% endfor %}{% endfor %}"
+    )
+    call = {"function": {"name": "f", "arguments": '{"city": "w2"}'}}
+    asked = {"role": "user", "content": [{"type": "text", "text": "w1"}]}
+    records = [
+        {"conversations": [{"from": "human", "value": "w1"}, {"from": "gpt", "value": "w2"}]},
+        {"instruction": "w1", "input": "", "output": "w2"},
+        {"messages": [asked, {"role": "assistant", "content": None, "tool_calls": [call]}]},
+        {"messages": [asked], "tools": [{"name": "w9"}]},
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    windows = Windows(tokenizer, 64).of(find_data(tmp_path / "a.json").documents())
+    expected = 3 * [ids("<s> user w1 ? w2")] + [ids("<s> w9 user w1")]
+    assert [window.tolist() for window in windows] == expected
+
+
+def test_a_bad_line_stops_the_command_before_the_weights_are_loaded(calibrate, monkeypatch):
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "from_pretrained", None)
+    error = calibrate(data='"w1"\n{"text": "w', name="a.jsonl", fails=True)
+    assert "a.jsonl, line 2: not valid JSON" in error
+
+
+def test_no_output_replaces_an_input(calibrate, llama, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    (tmp_path / "blob").write_bytes((model / "tokenizer.json").read_bytes())
+    (model / "tokenizer.json").unlink()
+    (model / "tokenizer.json").symlink_to(tmp_path / "blob")
+    (tmp_path / "soft.png").symlink_to(model / "model.safetensors")
+    (tmp_path / "hard.png").hardlink_to(model / "config.json")
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts/a.txt").write_text(TEXT)
+    (tmp_path / "text.svg").symlink_to("texts/a.txt")
+    before = contents(tmp_path)
+    for options, cause in (
+        (["-o", "model/model.safetensors"], "replace the model's file model.safetensors"),
+        (["-o", "model/added_tokens.json"], "take it for a file of the model's"),
+        (["-o", "blob"], "replace the model's file tokenizer.json"),
+        (["--plot", "soft.png"], "replace the model's file model.safetensors"),
+        (["--plot", "hard.png"], "replace the model's file config.json"),
+        (["--data", "texts", "-o", "texts/a.txt"], "--output and --data name the same file"),
+        (["--data", "texts", "--plot", "text.svg"], "--plot and --data name the same file"),
+        (["-o", "a.png", "--plot", "a.png"], "--output and --plot name the same file"),
+    ):
+        assert cause in calibrate(*options, model="model", fails=True)
+    assert contents(tmp_path) == before | {"data.txt": TEXT.encode()}
+
+    for tokens in (30, 40):  # Its own output it may replace, even beside the weights.
+        checkpoint.calibrate(model, "texts", output=model / "scales.json", tokens=tokens)
+        assert activation_scales.read(model / "scales.json").tokens == tokens
+
+
+def test_one_commit_of_a_hub_model_is_used(calibrate, llama, tmp_path, monkeypatch):
+    first = contents(llama)
+    weights = safetensors.torch.load(first["model.safetensors"])
+    doubled = safetensors.torch.save({name: 2 * x for name, x in weights.items()})
+    expected = calibrate()[0]
+    with LocalHub(tmp_path / "cache", monkeypatch) as hub:
+        old = hub.commit("org/tiny", first)
+        hub.after_download["config.json"] = lambda: hub.commit(
+            "org/tiny", first | {"model.safetensors": doubled}
+        )
+        scales, report = calibrate(model="org/tiny")
+        assert (scales.model, scales.layers) == ("org/tiny", expected.layers)
+        assert scales.weights == expected.weights
+        assert f"org/tiny at {old[:7]}" in report
+        assert calibrate(model="org/tiny")[0].layers != expected.layers
+        assert calibrate("--revision", old, model="org/tiny")[0] == scales
+
+        cached = next((tmp_path / "cache").glob(f"*/snapshots/{old}/model.safetensors"))
+        for path in (cached, cached.resolve()):
+            assert "the hub's cache" in calibrate("-o", str(path), model="org/tiny", fails=True)
+        assert "org/absent: no such" in calibrate(model="org/absent", fails=True)
+    assert "is for a hub id" in calibrate("--revision", "main", fails=True)
 
 
 @pytest.mark.parametrize(
@@ -260,8 +360,15 @@ def test_bad_models_are_refused(calibrate, llama, tmp_path):
     assert "lm_head holds a NaN" in with_weights(
         lambda weights: weights["model.norm.weight"].div_(0)
     )
+    nested = '{"model_type": "llama", ' + '"text_config": {' * 600 + "}" * 601
+    assert "nested over the limit" in error_after(
+        lambda at: (at / "config.json").write_text(nested)
+    )
+    assert "WhisperModel takes input_features, not text" in error_after(
+        transformers.WhisperConfig().save_pretrained
+    )
     assert "not a file" in calibrate(model=llama / "config.json", fails=True)
-    assert "no such folder" in calibrate(model=tmp_path / "absent", fails=True)
+    assert "no such" in calibrate(model=tmp_path / "absent", fails=True)
 
 
 @pytest.mark.parametrize(
@@ -295,6 +402,30 @@ def test_other_kinds_of_model(calibrate, tmp_path, kind, sizes, layer):
     model_class(model_class.config_class(**TINY, **sizes)).save_pretrained(tmp_path / "model")
     save_tokenizer(tmp_path / "model")
     assert layer in calibrate("--dtype", "bfloat16", model="model")[0].layers
+
+
+def test_layers_have_the_checkpoints_names(calibrate, tmp_path):
+    text = transformers.LlamaConfig(**TINY, hidden_size=8, intermediate_size=8)
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=2
+    )
+    config = transformers.LlavaConfig(text_config=text, vision_config=vision)
+    model = transformers.LlavaForConditionalGeneration(config)
+    model.save_pretrained(tmp_path / "model")
+    save_tokenizer(tmp_path / "model")
+    stored = safetensors.torch.load_file(tmp_path / "model/model.safetensors")
+    weights = {f"{name}.weight" for name in calibrate(model="model")[0].layers}
+    assert len(weights) == 15
+    assert weights <= stored.keys() - model.state_dict().keys()
+
+
+def test_weights_in_a_bin_file_are_identified_too(calibrate, llama, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    weights = safetensors.torch.load_file(llama / "model.safetensors")
+    torch.save(weights, model / "pytorch_model.bin")
+    (model / "model.safetensors").unlink()
+    scales, expected = calibrate(model="model")[0], calibrate()[0]
+    assert (scales.layers, scales.weights) == (expected.layers, expected.weights)
 
 
 def test_the_plot_names_the_worst_layers(calibrate, tmp_path):

@@ -39,7 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", metavar="FILE", help="draw the worst layers in a .png, .svg or .pdf file")
     add(
         "--method",
-        type=str.lower,
         choices=METHODS,
         default="ifmr",
         help="default: %(default)s",
@@ -66,7 +65,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--worst", type=_positive, default=9, metavar="N", help="layers to show (default: 9)")
     add(
         "--dtype",
-        type=str.lower,
         choices=DTYPES,
         default="auto",
         help="to run the model in (default: its own)",

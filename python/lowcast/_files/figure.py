@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lowcast._files.atomic_write import atomic_write
+from lowcast._printable import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,5 +44,5 @@ def open_figure(path: str) -> Iterator[Callable[[Callable[["Figure"], None]], No
 
 def label(name: str) -> str:
     """The end of a long name, with its control characters spelled out."""
-    text = name if name.isprintable() else repr(name)[1:-1]
+    text = printable(name)
     return text if len(text) <= _MAX_LABEL_LENGTH else "…" + text[1 - _MAX_LABEL_LENGTH :]

@@ -1,12 +1,18 @@
 """Refuses an output that would replace an input, or that could not be written in the end."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from lowcast._files import activation_scales
+from lowcast._files.model_folder import list_folder
 
 _PICTURES = (".png", ".svg", ".pdf")
+_LOADED_NAME = re.compile(
+    r".*\.(safetensors|bin|index\.json)|(tokenizer|added_tokens|special_tokens_map"
+    r"|(generation|tokenizer|adapter|(pre)?processor)_config)\.json"
+)
 
 
 def check_outputs(outputs: Mapping[str, Path], data_files: Iterable[Path]) -> None:
@@ -32,22 +38,16 @@ def check_outputs(outputs: Mapping[str, Path], data_files: Iterable[Path]) -> No
 def check_model_is_spared(outputs: Mapping[str, Path], folder: Path) -> None:
     """Any file in a model's folder may be read by its loader, but for what calibration writes."""
     for option, path in outputs.items():
+        target = Path(os.path.realpath(path))
         if path.exists() and not _is_earlier_output(path):
-            for file in _files(folder):
-                if _is_same(path, file):
+            for file in list_folder(folder):
+                if _is_same(path, folder / file):
                     raise ValueError(
-                        f"{path}: {option} would replace the model's file "
-                        f"{file.relative_to(folder)}; choose another name"
+                        f"{path}: {option} would replace the model's file {file}; "
+                        "choose another name"
                     )
-
-
-def _files(folder: Path) -> Iterator[Path]:
-    seen = set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()  # Links may lead in a circle.
-        seen.add(real)
-        yield from (Path(parent, name) for name in files)
+        if _is_same(target.parent, folder) and _LOADED_NAME.fullmatch(target.name):
+            raise ValueError(f"{path}: a loader would take it for a file of the model's")
 
 
 def _is_same(a: Path, b: Path) -> bool:

@@ -12,7 +12,8 @@ import lowcast
 from lowcast._files import activation_scales, safetensors
 from lowcast._files.activation_scales import ActivationScales, Fingerprint
 from lowcast._files.figure import open_figure
-from lowcast._files.model_files import open_model
+from lowcast._files.model_files import read_folder
+from lowcast._files.model_folder import ModelFolder
 from lowcast.checkpoint import _fingerprints
 from lowcast.checkpoint._calibration import outputs
 from lowcast.checkpoint._calibration.plot import draw
@@ -98,7 +99,7 @@ def calibrate(
 
         stack.enter_context(quiet_transformers(keep_bars=on_progress is not None))
         pretrained = Pretrained(os.fspath(model), revision)
-        outputs.check_model_is_spared(files, pretrained.folder)
+        outputs.check_model_is_spared(files, pretrained.path)
         render = None if plot is None else stack.enter_context(open_figure(os.fspath(plot)))
         cutter = Windows(pretrained.tokenizer, _checked_length(length, pretrained.longest_input))
         windows, has_more = cutter.first(itertools.chain([first], documents), tokens)
@@ -117,9 +118,8 @@ def calibrate(
             raise ValueError(f"{os.fspath(model)}: the text reached no Linear layer")
 
         report = CalibrationReport(
-            # The name goes into reports and model cards, which must show no local path.
-            model=os.fspath(model) if pretrained.commit else Path(os.path.abspath(model)).name,  # noqa: PTH100
-            revision=pretrained.commit,
+            model=pretrained.name,
+            revision=pretrained.folder.commit,
             method=method,
             dtype=str(loaded.dtype).removeprefix("torch."),
             tokens=total,
@@ -166,10 +166,10 @@ def _advancer(
     return advance
 
 
-def _describe_weights(folder: Path, loaded: Any) -> tuple[list[str], dict[str, Fingerprint]]:
+def _describe_weights(folder: ModelFolder, loaded: Any) -> tuple[list[str], dict[str, Fingerprint]]:
     """The names of the checkpoint's tensors, and their fingerprints."""
-    if any(folder.glob("*.safetensors")):
-        tensors = [t for t in open_model(str(folder)).tensors if isinstance(t, safetensors.Tensor)]
+    if any(name.endswith(".safetensors") and "/" not in name for name in folder.files):
+        tensors = [t for t in read_folder(folder).tensors if isinstance(t, safetensors.Tensor)]
         return [tensor.name for tensor in tensors], _fingerprints.of_tensors(tensors)
     # Weights in .bin files, which must be saved again before they are converted.
     return [], {

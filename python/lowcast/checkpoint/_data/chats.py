@@ -1,5 +1,6 @@
 """Chats in the forms that data sets have them, as the messages that chat templates take."""
 
+import ast
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -46,9 +47,13 @@ def _message(turn: object) -> dict[str, Any] | None:
     content = _text(message.pop("content", None) or message.pop("value", ""))
     if not isinstance(role, str) or content is None:
         return None
-    if not message.get("tool_calls"):
-        message.pop("tool_calls", None)  # Some templates ask only whether the key is there.
-    for call in message.get("tool_calls", ()):
+    # Some templates ask only whether the key is there.
+    calls = _parsed(message.pop("tool_calls", None)) or []
+    if not isinstance(calls, list):
+        return None
+    if calls:
+        message["tool_calls"] = calls
+    for call in calls:
         match call:
             case {"function": {"arguments": str(arguments)} as function}:
                 function["arguments"] = _parsed(arguments)  # Templates take an object.
@@ -65,10 +70,10 @@ def _text(content: object) -> str | None:
 
 
 def _parsed(value: object) -> object:
-    """A table's cell holds a list or an object as JSON."""
+    """A table's cell holds a list or an object as JSON or, if pandas wrote it, as Python."""
     if isinstance(value, str):
-        with suppress(ValueError):
-            return json.loads(value)
+        with suppress(ValueError, SyntaxError, TypeError):
+            return ast.literal_eval(value) if value.startswith("[{'") else json.loads(value)
     return value
 
 

@@ -68,8 +68,8 @@ def _content_of_fields(where: str, record: Mapping[str, Any], field: str | None)
     for name in ("text", *_CHATS) if field is None else [_plain(field)]:
         if name in fields:
             value = fields[name]
-            chat = name in _CHATS and read_chat(value, fields.get("system"), fields.get("tools"))
-            return chat or _content(f"{where}, field {name!r}", value, fields)
+            is_chat = name in _CHATS and isinstance(value, str) and value.startswith(("[{", "[]"))
+            return _content(f"{where}, field {name!r}", value, fields, is_chat=is_chat)
     return _exchange(where, fields)
 
 
@@ -88,8 +88,10 @@ def _exchange(where: str, fields: Mapping[str, Any]) -> str | Chat:
     return _content(where, messages, fields)
 
 
-def _content(where: str, value: object, fields: Mapping[str, Any]) -> str | Chat:
-    if isinstance(value, str):
+def _content(
+    where: str, value: object, fields: Mapping[str, Any], *, is_chat: bool = False
+) -> str | Chat:
+    if isinstance(value, str) and not is_chat:
         return tidy(value)
     if chat := read_chat(value, fields.get("system"), fields.get("tools")):
         return chat

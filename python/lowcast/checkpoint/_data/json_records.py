@@ -18,7 +18,7 @@ from lowcast.checkpoint._data.text import TextFile
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 RECORD_START = re.compile(r'(\[\s*)?\{\s*"')
 # A line may itself be an array: that of a chat's messages.
-_CHAT_LINE = re.compile(r'\[ *\{ *"(role|content|from|value)"[^\n]*\][ \r]*\n\s*\[')
+_CHAT_LINE = re.compile(r'\[ *\{ *"(role|content|from|value)"[^\r\n]*\] *[\r\n]\s*(\[|\Z)')
 _INDENTED_OBJECT = re.compile(r"\{ *[\r\n]")
 
 

@@ -67,8 +67,18 @@ def read_arrow(path: Path, field: str | None) -> Iterator[Record]:
 def read_hub(
     name: str, subset: str | None, split: str | None, field: str | None
 ) -> Iterator[Record]:
-    with explained(f"{name}: no such file or folder, and as a hub data set"), _quiet():
-        splits = datasets.load_dataset(name, subset, streaming=True)
+    with explained(f"{name}: no such file or folder, and the hub gives no data set"), _quiet():
+        try:
+            splits = datasets.load_dataset(name, subset, streaming=True)
+        except ValueError:
+            subsets = datasets.get_dataset_config_names(name)
+            if subset in subsets or (subset is None and len(subsets) == 1):
+                raise
+            splits = None
+    if splits is None:
+        raise ValueError(
+            f"{name}: the data set has subsets; choose one of {subsets[:20]} with --subset"
+        )
     if split is None:
         split = next(iter(splits)) if len(splits) == 1 else "train"
     if split not in splits:

@@ -74,8 +74,9 @@ def _encoding(start: bytes) -> str:
 
 
 def tidy(text: str) -> str:
-    """The same for texts that differ only in how a system stores line ends and accents."""
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n")).strip()
+    """The same for texts that look the same, whichever system or web page they came through."""
+    lines = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").split("\n")
+    return "\n".join(line.rstrip() for line in lines).strip()
 
 
 def pieces(chunks: Iterable[str]) -> Iterator[str]:

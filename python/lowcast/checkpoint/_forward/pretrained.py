@@ -1,6 +1,7 @@
 """A model's configuration, tokenizer and weights, as transformers loads them from one commit."""
 
 import inspect
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -9,23 +10,28 @@ from typing import Any
 import torch
 import transformers
 
+from lowcast._files import bounded_json, hub
+from lowcast._files.model_folder import CONFIG_FILE, HUB_ID, LocalFolder, ModelFolder
 from lowcast.checkpoint._explain import explained
-
-_CONFIG_FILE = "config.json"
 
 
 class Pretrained:
     """It loads the weights last, so that a fault in the text is found before their download.
 
     Attributes:
-        folder: Where the files are. For a hub id, that is the commit's folder in the cache.
-        commit: None for a local folder.
+        path: Where the files are. For a hub id, that is the commit's folder in the cache.
+        name: The hub id, or else the last part of the path, so that it may be published.
     """
 
     def __init__(self, source: str, revision: str | None) -> None:
         self._source = source
-        self.folder, self.commit = _locate(source, revision)
-        self._origin = {"revision": self.commit, "trust_remote_code": False}
+        self.folder = _open_folder(source, revision)
+        if CONFIG_FILE not in self.folder.files:
+            raise FileNotFoundError(f"{source}: the model has no {CONFIG_FILE}")
+        self.path = self.folder.fetch(CONFIG_FILE).parent
+        self.name = self.folder.hub_id or Path(os.path.normpath(self.path.absolute())).name
+        bounded_json.read_object(self.path / CONFIG_FILE)  # Its errors are clearer.
+        self._origin = {"revision": self.folder.commit, "trust_remote_code": False}
         with self.explained("read its configuration"):
             self._config = transformers.AutoConfig.from_pretrained(source, **self._origin)
             self._class = _model_class(self._config)
@@ -90,24 +96,16 @@ def _model_class(config: Any) -> Any:
     return base[0] if isinstance(base, tuple | list) else base
 
 
-def _locate(source: str, revision: str | None) -> tuple[Path, str | None]:
+def _open_folder(source: str, revision: str | None) -> ModelFolder:
     path = Path(source)
-    if not source:
-        raise ValueError("the model is an empty string")
+    if not source or revision == "":
+        raise ValueError(f"the {'revision' if source else 'model'} is an empty string")
     if path.is_dir():
         if revision is not None:
             raise ValueError(f"{source}: --revision is for a hub id, and this is a folder")
-        if not (path / _CONFIG_FILE).is_file():
-            raise FileNotFoundError(f"{source}: the folder has no {_CONFIG_FILE}")
-        return path, None
+        return LocalFolder(path)
     if path.exists():
         raise ValueError(f"{source}: give the model's folder or its hub id, not a file")
-    return _locate_on_hub(source, revision)
-
-
-def _locate_on_hub(source: str, revision: str | None) -> tuple[Path, str]:
-    from huggingface_hub import hf_hub_download
-
-    with explained(f"{source}: no such folder, and as a hub model"):
-        folder = Path(hf_hub_download(source, _CONFIG_FILE, revision=revision)).parent
-    return folder, folder.name
+    if not HUB_ID.fullmatch(source):
+        raise FileNotFoundError(f"{source}: no such folder, and not a hub id")
+    return hub.open_folder(source, revision)
