@@ -68,7 +68,7 @@ def _race_model(
         warnings.filterwarnings("ignore", ".*no fast int8 product")  # The table says so.
         ours = {
             "per token": lowcast.torch.quantize_model(model),
-            "static": lowcast.torch.quantize_model(model, [x]),
+            "static": lowcast.torch.quantize_model(model, [x], method="ifmr"),
         }
         warnings.simplefilter("ignore")  # torch.ao.quantization is deprecated.
         theirs = quantize_dynamic(model, {torch.nn.Linear})

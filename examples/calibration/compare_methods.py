@@ -1,4 +1,4 @@
-"""Prints docs/calibration.md's table: each way to scale a language model's activations to int8.
+"""Prints docs/calibration.md's figures: each way to scale a language model's activations to int8.
 
 The text is what comes with Python: the language reference to calibrate, and docstrings of the
 standard library to evaluate.
@@ -7,6 +7,7 @@ standard library to evaluate.
 import argparse
 import importlib
 import inspect
+import math
 import statistics
 import time
 import warnings
@@ -35,6 +36,7 @@ class Row:
     model: torch.nn.Module
     calibration_bytes: int = 0
     perplexity: float = 0
+    divergence: float = 0
     agreement: float = 0
 
 
@@ -89,12 +91,12 @@ def quantized_rows(model, batches, exclude):
                 model,
                 calibration if is_static or smooth else None,
                 method=method,
-                smooth=smooth,
+                smooth=smooth if is_static else None,  # Calibration alone smooths these.
                 exclude=exclude,
             )
             layers = w8a8_layers(quantized)
-            # Smoothing keeps the float32 peak of each input channel.
-            size = sum(4 * layer.in_features for layer in layers.values()) if smooth else 0
+            # Smoothing keeps two rows of peaks, and a sample of 32 rows.
+            size = sum(4 * 34 * layer.in_features for layer in layers.values()) if smooth else 0
             if is_static:
                 counts = counts or calibrators_for(model, quantized, calibration)
                 size += sum(calibrator.nbytes for calibrator in counts)
@@ -110,16 +112,19 @@ def quantized_rows(model, batches, exclude):
 
 def evaluate(rows, batches):
     """The first row is the float model, which the others may agree with."""
-    outcomes = []
-    for row in rows:
-        losses, choices = [], []
-        for batch in batches:
+    figures = [[] for _ in rows]
+    for batch in batches:
+        exact = None
+        for row, own in zip(rows, figures, strict=True):
             output = row.model(batch, labels=batch)
-            losses.append(output.loss)
-            choices.append(output.logits.argmax(-1))
-        outcomes.append(torch.cat(choices))
-        row.perplexity = torch.stack(losses).mean().exp().item()
-        row.agreement = (outcomes[-1] == outcomes[0]).float().mean().item()
+            logs = output.logits[0].log_softmax(-1)
+            exact = logs if exact is None else exact
+            divergence = (exact.exp() * (exact - logs)).sum(-1).mean()
+            agreement = (logs.argmax(-1) == exact.argmax(-1)).float().mean()
+            own.append(torch.stack([output.loss, divergence, agreement]))
+    for row, own in zip(rows, figures, strict=True):
+        loss, row.divergence, row.agreement = torch.stack(own).mean(0).tolist()
+        row.perplexity = math.exp(loss)
 
 
 def milliseconds(rows, tokens, turns):
@@ -133,18 +138,25 @@ def milliseconds(rows, tokens, turns):
     return [1e3 * statistics.median(seconds) for seconds in samples]
 
 
-def show(rows, raw_bytes, tokens):
-    long, short = milliseconds(rows, tokens, 5), milliseconds(rows, tokens[:, :1], 11)
+def show_accuracy(rows, raw_bytes):
     print(
-        f"| Activations | Perplexity | Same top token | {LENGTH} tokens, ms | 1 token, ms "
+        "| Activations | Static layers | Perplexity | KL divergence | Same top token "
         "| Calibration, MB |\n| --- | ---: | ---: | ---: | ---: | ---: |"
     )
-    for row, many, one in zip(rows, long, short, strict=True):
+    for row in rows:
+        static = sum(layer.input_scale is not None for layer in w8a8_layers(row.model).values())
         print(
-            f"| {row.name} | {row.perplexity:,.2f} | {row.agreement:.1%} | {many:.0f} | {one:.1f} "
-            f"| {row.calibration_bytes / 1e6:.1f} |"
+            f"| {row.name} | {static} | {row.perplexity:,.2f} | {row.divergence:.3f} "
+            f"| {row.agreement:.1%} | {row.calibration_bytes / 1e6:.1f} |"
         )
-    print(f"\nThe calibration's activations would take {raw_bytes / 1e6:,.0f} MB as float32.")
+    print(f"\nThe calibration's activations would take {raw_bytes / 1e6:,.0f} MB as float32.\n")
+
+
+def show_times(rows, tokens):
+    long, short = milliseconds(rows, tokens, 5), milliseconds(rows, tokens[:, :1], 11)
+    print(f"| Activations | {LENGTH} tokens, ms | 1 token, ms |\n| --- | ---: | ---: |")
+    for row, many, one in zip(rows, long, short, strict=True):
+        print(f"| {row.name} | {many:.0f} | {one:.1f} |")
 
 
 def measure(arguments):
@@ -168,4 +180,7 @@ def parse_arguments():
 
 if __name__ == "__main__":
     with torch.no_grad():
-        show(*measure(parse_arguments()))
+        warnings.filterwarnings("ignore", ".*one static scale would ruin")  # The table counts them.
+        rows, raw_bytes, tokens = measure(parse_arguments())
+        show_accuracy(rows, raw_bytes)
+        show_times(rows, tokens)

@@ -3,13 +3,16 @@
 It lives outside ``lowcast.torch`` because it needs no compiled extension.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from lowcast._padding import real_tokens, rows_of, unpadded
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -27,12 +30,13 @@ def observe_inputs(
     """Calls ``observe(name, rows)`` with each input of each layer, as a matrix that is not empty.
 
     A batch is a mapping of the model's keyword arguments, a tuple or list of its positional ones,
-    or its one argument. The rows that a batch's ``attention_mask`` marks as padding are left out.
+    or its one argument. A batch's padding is left out.
     """
-    number, mask = 0, None
+    number = 0
+    mask: Tensor | None = None
 
     def hook(name: str, _layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        rows = _rows([*args, *kwargs.values()][0], mask)
+        rows = rows_of([*args, *kwargs.values()][0], mask)
         if rows.numel() == 0:
             return
         try:
@@ -50,11 +54,10 @@ def observe_inputs(
             handle = layer.register_forward_pre_hook(partial(hook, name), with_kwargs=True)
             stack.callback(handle.remove)
         for batch in batches:
-            number, mask = number + 1, _padding_mask(model, batch)
-            if isinstance(batch, Mapping):
-                model(**batch)
-            else:
-                model(*batch if isinstance(batch, tuple | list) else [batch])
+            number += 1
+            for call, real in _calls(model, batch):
+                mask = real
+                call()
     if number == 0:
         raise ValueError("there are no calibration batches")
 
@@ -71,19 +74,28 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _padding_mask(model: nn.Module, batch: object) -> Tensor | None:
-    # A decoder's tokens could have the shape of the encoder's mask by chance.
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        return None
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.is_floating_point() or mask.all():
-        return None
-    return mask != 0
+def _calls(model: nn.Module, batch: Any) -> Iterator[tuple[Callable[[], object], Tensor | None]]:
+    """The calls that run a batch, each with the mask of its real tokens if it has padding."""
+    if isinstance(batch, Mapping):
+        named, call = batch, partial(model, **batch)
+    else:
+        values = batch if isinstance(batch, tuple | list) else [batch]
+        named, call = _by_name(model, values), partial(model, *values)
+    config = getattr(model, "config", None)
+    has_decoder = getattr(config, "is_encoder_decoder", False)
+    # Any other model may need its inputs at one length.
+    is_of_transformers = hasattr(config, "model_type")
+    if is_of_transformers and (sequences := unpadded(named, has_decoder=has_decoder)) is not None:
+        yield from ((partial(model, **sequence), None) for sequence in sequences)
+    else:
+        # A decoder's tokens could have the shape of the encoder's mask by chance.
+        yield call, None if has_decoder else real_tokens(named.get("attention_mask"))
 
 
-def _rows(x: Tensor, mask: Tensor | None) -> Tensor:
-    if x.is_nested:
-        return torch.cat([_rows(part, None) for part in x.unbind()])
-    if mask is not None and x.shape[:-1] == mask.shape:
-        return x[mask.to(x.device)]
-    return x.flatten(0, -2) if x.ndim > 1 else x[None]
+def _by_name(model: nn.Module, values: Sequence[object]) -> dict[str, object]:
+    """Positional arguments as keywords; empty if they have no names."""
+    if len(values) < 2:  # One argument has no mask beside it.
+        return {}
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return dict(zip(names, values, strict=False)) if len(values) <= len(names) else {}

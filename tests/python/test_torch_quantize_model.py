@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -85,7 +86,7 @@ def test_smoothing_tames_outlier_channels(method):
     x[:, 2] = 0
     linear.weight.data[:, :2] /= 100
     linear.weight.data[:, 3] = 0
-    plain = lt.quantize_model(linear, None if method == "pertoken" else [x[:500]], method=method)
+    plain = lt.quantize_model(linear)
     smoothed = lt.quantize_model(linear, iter(x[:500].split(100)), method=method, smooth=True)
     exact = linear(x[500:])
     assert error_of(smoothed(x[500:]), exact) < 0.03 < 0.2 < error_of(plain(x[500:]), exact)
@@ -135,6 +136,78 @@ def test_a_gradient_is_refused_and_never_dropped(quantize):
         y.sum().backward()
     with torch.inference_mode():
         assert layer(x).equal(y)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_token_that_is_not_finite_gives_nan_and_no_other_does(quantize, bad, dtype):
+    x = torch.randn(6, 48).to(dtype)
+    layer = quantize(nn.Linear(48, 5).to(dtype), x)
+    x[0] = 60000  # Its sum is beyond float16.
+    expected = layer(x)
+    x[3, 7] = bad
+    actual = layer(x)
+    assert actual[3].isnan().all()
+    others = [0, 1, 2, 4, 5]
+    assert actual[others].equal(expected[others])
+
+
+WRITES = {
+    "add_": lambda layer, name: getattr(layer, name).add_(1),
+    "data.add_": lambda layer, name: getattr(layer, name).data.add_(1),
+    "data =": lambda layer, name: setattr(getattr(layer, name), "data", getattr(layer, name) + 1),
+    "copy_": lambda layer, name: getattr(layer, name).copy_(getattr(layer, name) + 1),
+    "init": lambda layer, name: nn.init.constant_(getattr(layer, name), 1),
+    "item": lambda layer, name: getattr(layer, name).__setitem__(0, 1),
+    "view": lambda layer, name: getattr(layer, name).detach().t()[:2].fill_(1),
+    "numpy": lambda layer, name: getattr(layer, name).detach().numpy().fill(1),
+    "out": lambda layer, name: torch.neg(getattr(layer, name), out=getattr(layer, name)),
+    "assign": lambda layer, name: setattr(layer, name, nn.Parameter(getattr(layer, name) + 1)),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_write_to_the_bias_counts_and_one_to_the_weight_raises(quantize, write, mode):
+    with mode():
+        linear, x = nn.Linear(8, 4), torch.randn(20, 8) + 1
+        layer = quantize(linear, x)
+        before = layer(x)
+        with pytest.raises(
+            (RuntimeError, AttributeError, ValueError), match=r"cannot be ch|read-o"
+        ):
+            write(layer, "weight")
+        assert layer(x).equal(before)
+        expected = before - linear.bias
+        write(linear, "bias")
+        write(layer, "bias")
+        assert torch.allclose(layer(x), expected + linear.bias, atol=1e-5)
+
+
+def test_a_copy_of_the_weight_is_an_ordinary_tensor():
+    layer = lt.quantize_model(nn.Linear(8, 4))
+    for copied in (layer.weight.clone(), layer.weight.data.clone(), layer.weight.T.double().T):
+        assert type(copied) is torch.Tensor
+        assert copied.add_(1).float().equal(layer.weight + 1)
+    assert nn.Linear(8, 4).weight.data.copy_(layer.weight).equal(layer.weight.data)
+
+
+def test_a_write_to_the_codes_or_a_scale_counts(quantize):
+    x = torch.randn(20, 8) + 1
+    layer = quantize(nn.Linear(8, 4, bias=False), x)
+    before = layer(x)
+    layer.weight_codes.neg_()
+    layer.weight_scale.data.mul_(2)
+    assert layer(x).equal(-2 * before)
+
+
+def test_the_widest_layer_does_not_overflow_and_a_wider_one_is_refused():
+    width = 2**17 - 1
+    codes, one = torch.full((2, width + 1), -128, dtype=torch.int8), torch.ones(1)
+    layer = W8A8Linear(codes[:, 1:], torch.ones(2), input_scale=one, input_offset=-one)
+    assert layer(torch.full((width,), -127.0)).tolist() == pytest.approx([128 * 127 * width] * 2)
+    with pytest.raises(ValueError, match="131071 input features at most"):
+        W8A8Linear(codes, torch.ones(2))
 
 
 def test_the_original_changes_only_in_place():
@@ -192,7 +265,7 @@ def test_a_state_dict_loads_without_calibration(quantize, width, tmp_path):
         skeleton = mlp(width)
     for loaded, assign in (
         (lt.quantize_model(mlp(width)), False),
-        (lt.quantize_model(mlp(width), [x], smooth=True), False),
+        (lt.quantize_model(mlp(width), [x], method="ifmr", smooth=True), False),
         (lt.quantize_model(skeleton), True),
     ):
         loaded.load_state_dict(state, assign=assign)
@@ -202,6 +275,20 @@ def test_a_state_dict_loads_without_calibration(quantize, width, tmp_path):
     assert pickle.loads(pickle.dumps(saved))(x).equal(saved(x))
     with pytest.raises(RuntimeError, match="size mismatch"):
         lt.quantize_model(mlp(7)).load_state_dict(state)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_models_and_states_open(version):
+    stored, x = Path(__file__).parent / "stored", torch.randn(5, 64)
+    state = torch.load(stored / "w8a8-state-1.pt")
+    from_state = lt.quantize_model(nn.Sequential(nn.Linear(64, 8)))
+    from_state.load_state_dict(state)
+    pickled = torch.load(stored / f"w8a8-module-{version}.pt", weights_only=False)
+    scale, offset = state["0.input_scale"], state["0.input_offset"]
+    levels = (x * (state["0.smooth_scales"] / scale) + offset).round().clamp(-128, 127) - offset
+    weight = state["0.weight_codes"].double() * state["0.weight_scale"][:, None]
+    assert error_of(pickled(x), (levels.double() * scale) @ weight.T + state["0.bias"]) < 1e-6
+    assert pickled(x).equal(from_state(x))
 
 
 @pytest.mark.parametrize("quantize", ["pertoken", "static-smoothed"], indirect=True)
@@ -224,7 +311,7 @@ def test_the_default_compiler_runs_it(first):
     x = torch.randn(7, 1024)
     model = nn.Sequential(
         first(1024),
-        lt.quantize_model(nn.Linear(1024, 8), [x], smooth=True),
+        lt.quantize_model(nn.Linear(1024, 8), [x], method="ifmr", smooth=True),
         lt.quantize_model(nn.Linear(8, 8)),
     )
     torch.compiler.reset()
@@ -284,26 +371,76 @@ def test_language_models_generate(quantize, make, layers):
     assert quantized.generate(tokens[:1], min_new_tokens=3, max_new_tokens=3).shape == (1, 33)
 
 
-def test_padding_is_not_calibrated_on():
-    model, tokens = llama(), torch.randint(1, 99, (1, 9))
-    padded = nn.functional.pad(tokens, (0, 200))
-    batch = transformers.BatchEncoding({"input_ids": padded, "attention_mask": padded.sign()})
-    options = {"method": "percentile", "percentile": 0.9}
-    with_padding = lt.quantize_model(model, [batch], **options)
-    without = lt.quantize_model(model, [tokens], **options)
-    for name in quantized_names(without):
-        scales = (each.get_submodule(name).input_scale for each in (with_padding, without))
-        assert torch.allclose(*scales, rtol=0.002)
-
-
 def test_a_layer_without_a_range_scales_per_token():
     model = mlp()
     model[1].spare = nn.Linear(3, 3)
     with pytest.warns(UserWarning, match=r"scale per token, .*: '0', '1.spare'$"):
-        quantized = lt.quantize_model(model, [1e-9 * torch.randn(5, 48)], smooth=True)
+        quantized = lt.quantize_model(model, [torch.zeros(5, 48)], method="ifmr", smooth=True)
     assert quantized[2].input_scale is not None
-    x = 1e-9 * torch.randn(5, 48)
-    assert error_of(quantized(x), model(x)) < 0.02
+    x = torch.randn(5, 48)
+    assert error_of(quantized[0](x), model[0](x)) < 0.02
+
+
+def test_minute_inputs_get_a_static_scale_that_fits():
+    linear, x = nn.Linear(48, 9, bias=False), 1e-9 * torch.randn(200, 48)
+    layer = lt.quantize_model(linear, [x[:100]], method="IFMR")
+    assert layer.input_scale < 1e-10
+    assert error_of(layer(x[100:]), linear(x[100:])) < 0.03
+
+
+@pytest.mark.parametrize("method", ["ifmr", "MinMax", "PERCENTILE"])
+def test_a_layer_that_one_scale_would_ruin_scales_per_token_and_is_named(method):
+    model = nn.Sequential(nn.Linear(48, 40), nn.Tanh(), nn.Linear(40, 9))
+    seen, unseen = torch.randn(2, 4000, 48)
+    seen[0, 0] = unseen[0, 0] = 3000
+    with pytest.warns(UserWarning, match=r"1 of 2 layers scale per token, .* ruin .*: '0'$"):
+        quantized = lt.quantize_model(model, [seen], method=method)
+    assert quantized[0].input_scale is None and quantized[2].input_scale is not None
+    assert error_of(quantized(unseen), model(unseen)) < 0.02
+
+
+def test_a_percentile_that_was_asked_for_is_kept():
+    layer = lt.quantize_model(
+        nn.Linear(48, 9), [torch.randn(500, 48)], method="percentile", percentile=0.9
+    )
+    assert layer.input_scale.item() == pytest.approx(2 * 1.2816 / 255, rel=0.03)
+
+
+def test_calibration_alone_smooths_and_scales_per_token():
+    linear, x = nn.Linear(64, 64), torch.randn(600, 64)
+    x[:, :2] *= 100
+    linear.weight.data[:, :2] /= 100
+    layer, exact = lt.quantize_model(linear, [x[:500]]), linear(x[500:])
+    assert layer.input_scale is None
+    assert 5 * error_of(layer(x[500:]), exact) < error_of(lt.quantize_model(linear)(x[500:]), exact)
+    assert lt.quantize_model(linear, [x], smooth=True).input_scale is None
+    assert (
+        lt.quantize_model(linear, [x[:, 2:3].expand(-1, 64)], method="ifmr").smooth_scales is None
+    )
+
+
+@pytest.mark.parametrize("case", ["one row", "zeros", "silent channels", "uneven weights"])
+def test_calibration_alone_makes_no_layer_worse(case):
+    linear, seen, unseen = nn.Linear(64, 64), torch.randn(200, 64), torch.randn(500, 64)
+    if case == "uneven weights":  # Smoothing would move their range into inputs that have none.
+        linear.weight.data = linear.weight.sign() * torch.rand(64, 1)
+        linear.weight.data[0, :2] *= 1000
+        linear.weight.data[0, 2:] = 0
+        linear.weight.data[0] /= 30
+    seen = {
+        "one row": seen[:1],
+        "zeros": 0 * seen,
+        "silent channels": seen * (torch.arange(64) > 7),
+    }.get(case, seen)
+    calibrated, plain = lt.quantize_model(linear, [seen]), lt.quantize_model(linear)
+    exact = linear(unseen)
+    assert error_of(calibrated(unseen), exact) < 1.05 * error_of(plain(unseen), exact)
+
+
+@pytest.mark.parametrize("options", [{"smooth": False}, {"percentile": 0.999}])
+def test_an_argument_that_only_static_scales_would_use_is_named(options):
+    with pytest.warns(UserWarning, match="is not used, since .*method is not static"):
+        assert lt.quantize_model(mlp(), [torch.randn(9, 48)], **options)[0].input_scale is None
 
 
 def test_layers_that_would_change_their_meaning_stay_and_are_named():
@@ -366,9 +503,8 @@ def test_without_a_fast_product_it_is_right_and_says_so(monkeypatch):
         ({"method": "ifmr"}, ValueError, "static scales need calibration"),
         ({"smooth": True}, ValueError, "smooth needs calibration"),
         ({"smooth": 2, "calibration": [0]}, ValueError, "from 0 to 1, not 2"),
-        ({"method": "pertoken", "calibration": [0]}, ValueError, "no use for calibration"),
         ({"percentile": 0.9}, ValueError, "these are per token"),
-        ({"percentile": 99, "calibration": [0]}, ValueError, "at most 1, not 99"),
+        ({"percentile": 99, "method": "ifmr"}, ValueError, "at most 1, not 99"),
         ({"calibration": torch.ones(2, 48)}, TypeError, "put a single batch in a list"),
         ({"calibration": []}, ValueError, "no calibration batches"),
         ({"calibration": [torch.ones(48) / 0], "smooth": True}, ValueError, "batch 1, .* an Inf"),

@@ -1,4 +1,4 @@
-"""A tensor whose values are computed only if they are used."""
+"""A W8A8 layer's float weight: it is computed only if it is used, and refuses to be changed."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,22 +8,21 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+READ_ONLY = (
+    "W8A8Linear: weight is computed from int8 codes, and cannot be changed; change the float model "
+    "and quantize it again, or change a clone()"
+)
+
 _PROPERTIES = (Tensor.dtype, Tensor.device, Tensor.shape, Tensor.ndim, Tensor.requires_grad)
 _NEED_NO_VALUES = {*(each.__get__ for each in _PROPERTIES), Tensor.size, Tensor.dim, Tensor.numel}
 
 
-class LazyTensor(Tensor):  # type: ignore[misc]
-    """Knows its dtype, device and shape. Any other use calls ``compute``, and takes its result."""
+class ReadOnlyTensor(Tensor):  # type: ignore[misc]
+    """A write to it would be lost, so it raises. Its views are read-only too."""
 
-    compute: Callable[[], Tensor]
-
-    def __new__(
-        cls, compute: Callable[[], Tensor], shape: Sequence[int], like: Tensor
-    ) -> "LazyTensor":
-        # Code that gets past __torch_function__ finds NaN, and no plausible wrong value.
-        lazy: LazyTensor = Tensor._make_subclass(cls, like.new_full((), math.nan).expand(shape))
-        lazy.compute = compute
-        return lazy
+    def _values(self) -> Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.as_subclass(Tensor)
 
     @classmethod
     def __torch_function__(
@@ -36,5 +35,43 @@ class LazyTensor(Tensor):  # type: ignore[misc]
         with torch._C.DisableTorchFunctionSubclass():
             if function in _NEED_NO_VALUES:
                 return function(*args, **(kwargs or {}))
-        given = tree_map_only(cls, lambda lazy: lazy.compute(), (args, kwargs or {}))
-        return function(*given[0], **given[1])
+        if function == Tensor.data.__set__ and isinstance(args[0], ReadOnlyTensor):
+            raise RuntimeError(READ_ONLY)
+        versions: list[tuple[Tensor, int]] = []
+
+        def unwrapped(tensor: ReadOnlyTensor) -> Tensor:
+            with torch.inference_mode(False):  # Its tensors do not count their writes.
+                values = tensor._values()
+            versions.append((values, values._version))
+            return values
+
+        def guarded(result: Tensor) -> Tensor:
+            if not any(torch._C._is_alias_of(result, values) for values, _ in versions):
+                return result
+            with torch.inference_mode(False):
+                return result.as_subclass(ReadOnlyTensor)
+
+        args, kwargs = tree_map_only(ReadOnlyTensor, unwrapped, (args, kwargs or {}))
+        result = function(*args, **kwargs)
+        if any(values._version != version for values, version in versions):
+            raise RuntimeError(READ_ONLY)
+        if function in (Tensor.numpy, Tensor.__array__):
+            result.flags.writeable = False
+        return tree_map_only(Tensor, guarded, result)
+
+
+class LazyTensor(ReadOnlyTensor):
+    """Knows its dtype, device and shape. Any other use calls ``compute``, and takes its result."""
+
+    compute: Callable[[], Tensor]
+
+    def __new__(
+        cls, compute: Callable[[], Tensor], shape: Sequence[int], like: Tensor
+    ) -> "LazyTensor":
+        # Code that gets past __torch_function__ finds NaN, and no plausible wrong value.
+        lazy: LazyTensor = Tensor._make_subclass(cls, like.new_full((), math.nan).expand(shape))
+        lazy.compute = compute
+        return lazy
+
+    def _values(self) -> Tensor:
+        return self.compute()

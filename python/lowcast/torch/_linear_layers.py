@@ -32,6 +32,7 @@ def weight_of(layer: nn.Module) -> Tensor:
 
 
 def select(model: nn.Module, exclude: Iterable[str]) -> Selection:
+    _check_is_in_float(model)
     excluded = _excluded(model, exclude)
     # Attention multiplies by its out_proj's weight itself, so int8 would gain nothing.
     excluded |= {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
@@ -78,6 +79,16 @@ def replace(model: nn.Module, layers: Mapping[nn.Module, W8A8Linear], inplace: b
     return model
 
 
+def _check_is_in_float(model: nn.Module) -> None:
+    for module in model.modules():
+        # transformers marks a model that it loads quantized, and compressed-tensors each layer.
+        if any(vars(module).get(mark) for mark in ("hf_quantizer", "quantization_scheme")):
+            raise ValueError(
+                "the model was loaded from a quantized checkpoint; load the original, or a float "
+                "copy from `lowcast dequantize`"
+            )
+
+
 def _excluded(model: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
     excluded: set[nn.Module] = set()
@@ -97,6 +108,8 @@ def _excluded(model: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
 
 
 def _obstacle(layer: nn.Module) -> str | None:
+    if not isinstance(getattr(layer, "weight", None), Tensor):
+        return "their weights are not plain floats"
     if nn.parameter.is_lazy(layer.weight):
         return "they have no weights yet"
     if "forward" in vars(layer) or not (

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import _pretrained
 from ._int_mm import with_fast_strides
-from ._lazy_tensor import LazyTensor
+from ._lazy_tensor import READ_ONLY, LazyTensor
 from ._operators import dequantize
 from ._w8a8_product import w8a8_product
 
@@ -16,8 +17,6 @@ MAX_IN_FEATURES = (2**31 - 1) // (128 * 128)
 
 _OPTIONAL_SCALES = ("smooth_scales", "input_scale", "input_offset")
 _SCALES = ("weight_scale", *_OPTIONAL_SCALES)
-# What `w8a8_product` takes after the weight's codes. They follow from the saved buffers.
-_OPERANDS = ("_input_factors", "_input_offset", "_output_scale", "_output_bias")
 
 
 class W8A8Linear(nn.Module):  # type: ignore[misc]
@@ -75,16 +74,12 @@ class W8A8Linear(nn.Module):  # type: ignore[misc]
                 f"W8A8Linear: the input's last axis must have {self.in_features} values, but its "
                 f"shape is {list(input.shape)}"
             )
-        buffers = self._buffers  # Reading them as attributes takes a microsecond each.
         rows = input.flatten(0, -2) if input.ndim > 1 else input[None]
         dtype = _result_dtype(input)
         output = w8a8_product(
             rows,
-            buffers["weight_codes"],
-            buffers["_input_factors"],
-            buffers["_input_offset"],
-            buffers["_output_scale"],
-            buffers["_output_bias"],
+            self._buffers["weight_codes"],
+            *self._operands(),
             torch.float32 if dtype == torch.float64 else dtype,
         )
         output = output.view(*input.shape[:-1], self.out_features)
@@ -92,7 +87,7 @@ class W8A8Linear(nn.Module):  # type: ignore[misc]
 
     @property
     def weight(self) -> Tensor:
-        """The weight that the codes stand for. Writing to it changes nothing in the layer.
+        """The weight that the codes stand for. Writing to it raises an error.
 
         Some models read a layer's weight themselves, and many look at its dtype on every call, so
         its values are computed only when they are used.
@@ -118,23 +113,52 @@ class W8A8Linear(nn.Module):  # type: ignore[misc]
         lengths = {"input_scale": 1, "input_offset": 1, "smooth_scales": self.in_features}
         return (lengths.get(name, self.out_features),)
 
+    def _operands(self) -> tuple[Tensor | None, Tensor | None, Tensor, Tensor | None]:
+        """What the product takes after the codes. It is made anew, so that any write counts."""
+        buffers = self._buffers  # Reading them as attributes takes a microsecond each.
+        smooth, scale, bias = buffers["smooth_scales"], buffers["weight_scale"], self.bias
+        input_scale, offset = buffers["input_scale"], buffers["input_offset"]
+        if input_scale is None:
+            return smooth, None, scale, bias
+        factors = input_scale.reciprocal() if smooth is None else smooth / input_scale
+        scale = scale * input_scale
+        if offset is None:
+            return factors, torch.zeros_like(input_scale), scale, bias
+        # The offset adds its product with each row of codes to the sums.
+        excess = self._sums_of_codes() * offset * scale
+        return factors, offset, scale, -excess if bias is None else bias - excess
+
+    def _sums_of_codes(self) -> Tensor:
+        """They cost as much as a product with one token, so they last until the codes change."""
+        buffers = self._buffers
+        codes = buffers["weight_codes"]
+        if torch.compiler.is_compiling():
+            return codes.sum(1, dtype=torch.int32) if buffers["_sums"] is None else buffers["_sums"]
+        if (stamp := (id(codes), 0 if codes.is_inference() else codes._version)) != self._summed:
+            buffers["_sums"], self._summed = codes.sum(1, dtype=torch.int32), stamp
+        return buffers["_sums"]
+
     def _prepare(self) -> None:
-        """Folds all that is static into the operands of the product."""
-        self.register_buffer("weight_codes", with_fast_strides(self.weight_codes))
-        factors, offset, scale, bias = self.smooth_scales, None, self.weight_scale, self.bias
-        if self.input_scale is not None:
-            factors = (1 if factors is None else factors) / self.input_scale
-            offset = torch.zeros_like(self.input_scale)
-            scale = scale * self.input_scale
-            if self.input_offset is not None:
-                # The offset adds its product with each row of codes to the sums.
-                offset = self.input_offset
-                excess = self.weight_codes.sum(1, dtype=torch.int32) * offset * scale
-                bias = -excess if bias is None else bias - excess
-        elif self.input_offset is not None:
+        """Follows whatever gives the layer its buffers."""
+        if self.input_scale is None and self.input_offset is not None:
             raise ValueError("W8A8Linear: input_offset needs an input_scale")
-        for name, operand in zip(_OPERANDS, (factors, offset, scale, bias), strict=True):
-            self.register_buffer(name, operand, persistent=False)
+        self.register_buffer("weight_codes", with_fast_strides(self.weight_codes))
+        self.register_buffer("_sums", None, persistent=False)
+        self._summed: tuple[int, int] | None = None
+        if self.input_offset is not None:
+            self._sums_of_codes()
+        _pretrained.guard_saving()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in self._non_persistent_buffers_set - {"_like"}:  # They follow from the others.
+            delattr(self, name)
+        self._prepare()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise AttributeError(READ_ONLY)
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Scales follow a move to another device, but not ``.half()``, which would lose them."""

@@ -19,10 +19,11 @@ def w8a8_product(
     """Multiplies ``[M, K]`` floats by ``[N, K]`` codes.
 
     With ``input_offset`` the codes of ``x`` are those of ``x * input_factors + input_offset``.
-    Without it each row of ``x * input_factors`` gets a scale of its own.
+    Without it each row of ``x * input_factors`` gets a scale of its own. Either way, a row with a
+    NaN or an Inf gives NaN.
     """
     arguments = (x, weight_codes, input_factors, input_offset, output_scale, output_bias, dtype)
-    if torch.compiler.is_compiling() or _autograd._is_differentiated(x):
+    if torch.compiler.is_compiling() or any(map(_autograd._is_differentiated, (x, output_bias))):
         return ops._w8a8_product.default(*arguments)
     # On one token, the operators' own checks for gradients would cost as much as their work.
     with torch._C._AutoDispatchBelowAutograd():
@@ -41,7 +42,9 @@ def _kernel(
     if input_offset is None:
         codes, row_scale, _ = ops.dynamic_quant.default(x, "int8", "pertoken", True, input_factors)
     else:
-        codes, row_scale = ops.scale_cast.default(x, "int8", input_factors, input_offset), None
+        codes = ops.scale_cast.default(x, "int8", input_factors, input_offset)
+        # Codes cannot hold a NaN or an Inf. These scales are NaN for such a row, and else 1.
+        row_scale = x.sum(1, dtype=torch.float32).mul_(0).add_(1)
     product = ops.int_mm.default(codes, weight_codes.t())
     return ops.matmul_epilogue.default(product, output_scale, row_scale, output_bias, None, dtype)
 
