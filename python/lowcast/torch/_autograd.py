@@ -6,15 +6,17 @@ under ``torch.func``. These kernels differentiate one level of it at a time, as 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction as Function
+from torch.autograd.function import _SingleLevelFunction
 
 from ._library import library, ops
+
+Function: TypeAlias = _SingleLevelFunction
 
 # Codes are step functions of the inputs, so like any integer result they carry no gradient.
 _ONLY_CODES = (
