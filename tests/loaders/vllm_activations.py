@@ -10,7 +10,6 @@ from collections import defaultdict
 
 import torch
 from safetensors.torch import load_file
-
 from vllm_weights import quantized_weights
 
 _MARK_BYTES = 16

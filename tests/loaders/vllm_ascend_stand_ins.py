@@ -36,9 +36,11 @@ def install():
 
     sys.meta_path.insert(0, _Absent())
     torch.npu = MagicMock()
+    import vllm_ascend.distributed.parallel_state as groups
     import vllm_ascend.ops.fused_moe.routed_experts as experts
     import vllm_ascend.ops.linear as linear
 
+    groups.get_mc2_group = lambda: None
     linear.AscendUnquantizedLinearMethod = UnquantizedLinearMethod
     experts.AscendUnquantizedFusedMoEMethod = UnquantizedFusedMoEMethod
     import vllm_ascend.quantization.configs.compressed_tensors_config

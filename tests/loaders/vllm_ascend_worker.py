@@ -1,4 +1,4 @@
-"""Says what vllm-ascend makes of checkpoints, with no NPU. Run it with build/vllm-ascend/bin/python.
+"""Says what vllm-ascend makes of checkpoints, with no NPU. Run with build/vllm-ascend/bin/python.
 
 The protocol is that of vllm_worker.py. It takes ModelSlim and compressed-tensors checkpoints.
 """

@@ -1,4 +1,4 @@
-"""Gives the verdict on one request: loads the float twin, then the quantized model, and compares."""
+"""The verdict on a request: loads the float twin, then the quantized model, and compares them."""
 
 import json
 import os

@@ -10,7 +10,7 @@ import os
 import resource
 import sys
 
-SECONDS = 120
+SECONDS = 300
 GROWTH_KIB = 1024 * 1024
 
 

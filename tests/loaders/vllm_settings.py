@@ -2,9 +2,12 @@
 
 import os
 import sys
+from pathlib import Path
 
 
 def apply():
+    # The packages were installed uncompiled, and compiling them takes most of a start.
+    sys.dont_write_bytecode = False
     os.environ.update(
         VLLM_TARGET_DEVICE="cpu",
         VLLM_NO_USAGE_STATS="1",
@@ -13,8 +16,8 @@ def apply():
         HF_HUB_DISABLE_TELEMETRY="1",
         VLLM_HOST_IP="127.0.0.1",
         VLLM_PLUGINS="",
-        VLLM_CACHE_ROOT=os.path.join(sys.prefix, "cache"),
-        VLLM_CONFIG_ROOT=os.path.join(sys.prefix, "config"),
+        VLLM_CACHE_ROOT=str(Path(sys.prefix, "cache")),
+        VLLM_CONFIG_ROOT=str(Path(sys.prefix, "config")),
         CUDA_VISIBLE_DEVICES="",
         TORCHDYNAMO_DISABLE="1",
         OMP_NUM_THREADS="1",

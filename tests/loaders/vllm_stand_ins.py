@@ -41,6 +41,13 @@ class _Kernel:
         return None
 
 
+class _SparseLatentAttention(AttentionBackendEnum.CPU_MLA.get_class()):
+    @staticmethod
+    def get_impl_cls():
+        dense = AttentionBackendEnum.CPU_MLA.get_class().get_impl_cls()
+        return type("Sparse", (dense,), {"is_sparse": True})
+
+
 class _Group:
     """One rank's view of a group whose other ranks do not exist."""
 
@@ -79,6 +86,8 @@ def become_rank(rank, size):
 
 
 def _attention_backend(cls, selected_backend, attn_selector_config, num_heads=None):
+    if attn_selector_config.use_mla and attn_selector_config.use_sparse:
+        return f"{__name__}._SparseLatentAttention"
     name = "CPU_MLA" if attn_selector_config.use_mla else "CPU_ATTN"
     return AttentionBackendEnum[name].get_path()
 
