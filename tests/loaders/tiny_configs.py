@@ -28,15 +28,18 @@ _LIMITS = {
     r"d_ff|d_inner|n_inner|mlp_dim|dim_feedforward|(\w+_)?feedforward_dim|dff|dim_ff": 512,
     r"max_position_embeddings|n_positions|max_seq_len": 1024,
     r"(\w+_)?vocab_size(_\w+)?": VOCABULARY,
-    r"nemo_conv_channels|ext_pw_out_channel|embedding_size|conv_dim|subsampling_conv_channels|upsample_initial_channel": 128,
-    r"num_conv_pos_embeddings|num_queries|num_position_embeddings|position_embedding_size|canvas_length": 16,
+    r"embedding_size|conv_dim|nemo_conv_channels|ext_pw_out_channel": 128,
+    r"subsampling_conv_channels|upsample_initial_channel": 128,
+    r"num_conv_pos_embeddings|num_position_embeddings|position_embedding_size": 16,
+    r"num_queries|canvas_length": 16,
     r"codebook_size|num_embeddings|encoder_hash_byte_group_vocab": VOCABULARY,
     r"base_channels|max_source_positions": 32,
     r"num_filters|attention_window|num_quantizers": 8,
     r"num_res_blocks|channel_multiplier": 1,
+    r"frames_per_clip|num_frames": 2,
     r"mm_tokens_per_image|num_query_tokens": 4,
     r"num_timestamp_prediction_layers|num_layers_per_stack": 1,
-    r"max_length|seq_len": 64,
+    r"max_length|seq_len|crop_size": 64,
     r"depths|num_block_repeats|stage_numb_of_layers|stage_num_blocks": 1,
 }
 # Counts that some default configs leave open.
@@ -51,7 +54,8 @@ _WIDTHS = {
     r"hidden_size|hidden_dim|d_model|n_embe?d|emb_dim|embed_dim|dim": HIDDEN,
     r"(out|output|text|backbone|encoder|decoder|pooler|attention|audio)_hidden_size": HIDDEN,
     r"(projector|downsample|reassemble|patch_embed)_hidden_size|pooler_output_size": HIDDEN,
-    r"hidden_size_global|cross_hidden_size|codebook_dim|upsample_groups|adapter_(in_dim|out_dim|input_size)": HIDDEN,
+    r"hidden_size_global|cross_hidden_size|codebook_dim|upsample_groups": HIDDEN,
+    r"adapter_(in_dim|out_dim|input_size)": HIDDEN,
     r"projection_dim|vision_output_dim|output_dim|word_embed_proj_dim": HIDDEN,
     r"(\w+_)?(num_attention_heads|attention_heads)|num_heads|n_heads?": HEADS,
     r"(linear|mamba)_(num|n)_(key_|value_)?heads|index(er)?_n_heads|n_mamba_heads": HEADS,
@@ -60,6 +64,7 @@ _WIDTHS = {
     r"(?!qk_|v_|index)(\w+_)?head_dim|d_kv|d_head|dim_head|kv_channels": HIDDEN // HEADS,
     r"q_lora_rank|kv_lora_rank|o_lora_rank|mamba_dt_rank|time_step_rank|laurel_rank": 128,
     r"hidden_size_per_layer_input|hidden_sizes|neck_hidden_sizes|fusion_hidden_size": 128,
+    r"stage_(in|mid|out)_channels|encoder_in_channels": 128,
     r"mamba_d_state|ssm_state_size|state_size|mamba_chunk_size": 16,
 }
 
@@ -145,9 +150,8 @@ def _keep_each_kind_of_layer(settings):
         for name, value in settings.items():
             if name in lists and value != list(range(depth)):
                 settings[name] = [value[layer] for layer in kept]
-            elif re.search(r"_(indexes|idxs|layers|layer_ids?)$", name) and type(value) is list:
-                if all(type(layer) is int for layer in value):
-                    settings[name] = sorted({min(layer, len(kept) - 1) for layer in value})
+            elif _lists_layers(name, value):
+                settings[name] = sorted({min(layer, len(kept) - 1) for layer in value})
         if own := settings.get("per_layer_config"):
             places = {old: new for new, old in enumerate(kept)}
             own = {places[int(old)]: own[old] for old in own if int(old) in places}
@@ -156,6 +160,11 @@ def _keep_each_kind_of_layer(settings):
             last = range(len(kept) - features + 1, len(kept) + 1)
             settings |= {"out_features": None, "out_indices": list(last)}
             settings.pop("stage_names", None)
+
+
+def _lists_layers(name, value):
+    is_numbers = type(value) is list and all(type(layer) is int for layer in value)
+    return is_numbers and re.search(r"_(indexes|idxs|layers|layer_ids?)$", name)
 
 
 def _within_vocabulary(token, tokens):
@@ -184,6 +193,8 @@ def _shrink_images(settings):
         settings["image_size"] = min(size, side)
     elif isinstance(size, list) and len(size) == 2:
         settings["image_size"] = [min(each, side) for each in size]
+    if "image_embedding_size" in settings and type(patch) is int:
+        settings["image_embedding_size"] = settings["image_size"] // patch
     if "depths" in settings and type(settings.get("embed_dim")) is int:
         # Each stage doubles the width and halves the image.
         settings["embed_dim"] = 32

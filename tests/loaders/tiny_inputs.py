@@ -32,6 +32,8 @@ def candidate_inputs(model):
     for (key, shape), text in itertools.product(_other_shapes(model.config), [*texts, {}]):
         if key in accepted:
             values = torch.randn(shape, generator=generator).to(torch.bfloat16)
+            if key == "flattened_patches":
+                values[..., :2] = 1  # The row and the column of each patch.
             yield {key: values} | text | decoder
             if companions := taken(_companions(shape)):
                 yield companions | {key: values} | text | decoder
@@ -43,10 +45,10 @@ def _other_shapes(config):
         values = (getattr(each, key, None) for each in configs for key in keys)
         return next((value for value in values if value), default)
 
-    size = setting("image_size", default=64)
+    size = setting("crop_size", "image_size", default=64)
     size = (size, size) if isinstance(size, int) else tuple(size)[-2:]
     image = (setting("num_channels", default=3), *size)
-    video = (1, setting("num_frames", "frames_per_clip", default=2), *image)
+    video = (1, setting("frames_per_clip", "num_frames", default=2), *image)
     side = setting("patch_size", default=1)
     patch = 3 * side**2 if isinstance(side, int) else 1
     patches = (16, patch * setting("temporal_patch_size", default=1))
@@ -61,8 +63,9 @@ def _other_shapes(config):
         ("pixel_values_videos", video),
         ("input_features", (1, 64, bins)),
         ("input_features", (1, bins, 2 * setting("max_source_positions", default=32))),
-        ("input_values", (1, 4000)),
-        ("input_values", (1, 1, 4000)),
+        ("input_features", (1, 64, 128)),
+        ("input_values", (1, 2000)),
+        ("input_values", (1, 1, 2000)),
         ("input_values", (1, setting("max_length", default=64), bins)),
         ("flattened_patches", (1, 16, 2 + setting("patch_embed_hidden_size", default=0))),
         ("past_values", (1, steps, 1)),
@@ -77,6 +80,7 @@ def _companions(shape):
         "grid_thw": torch.tensor([[1, 4, 4]]),
         "spatial_shapes": torch.tensor([[4, 4]]),
         "pixel_attention_mask": torch.ones((1, 16), dtype=torch.long),
+        "pixel_position_ids": torch.cartesian_prod(*[torch.arange(4)] * 2)[None],
         "input_features_mask": torch.ones((1, 64), dtype=torch.long),
         "attention_mask": torch.ones(shape[:2], dtype=torch.long),
         "image_embeds_position_mask": (torch.arange(_TOKENS) < 4).long()[None],

@@ -4,11 +4,10 @@ import copy
 
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
-
 from tiny_configs import tiny_settings
 from tiny_inputs import candidate_inputs
 from tiny_overrides import ARGUMENTS
+from transformers.models.auto import modeling_auto
 
 # A type is built with the first of these heads that it has: the one that people publish.
 _HEADS = (
@@ -47,7 +46,8 @@ def build(model_type, model_class=None, **changes):
             continue
         for inputs in candidate_inputs(model):
             try:
-                if outputs(model, inputs).isfinite().all():
+                result = outputs(model, inputs)
+                if result.isfinite().all() and result.any():
                     return model, inputs
             except Exception as error:
                 errors.append(error)
@@ -93,10 +93,12 @@ def _instance(model_class, config):
     with torch.no_grad():
         # A zero would hide what it multiplies, and a constant matrix where it was loaded.
         for name, parameter in model.named_parameters():
-            is_flat = parameter.ndim > 1 and (parameter == parameter.flatten()[:1]).all()
+            is_flat = parameter.ndim > 1 and (parameter.flatten().diff() == 0).all()
             is_odd = not parameter.any() or not parameter.isfinite().all()
             if parameter.is_floating_point() and (name.endswith(".bias") or is_flat or is_odd):
                 parameter.normal_(std=0.02)
+                if parameter.numel() == 1:  # Below 0, a final ReLU could blank the output.
+                    parameter.abs_()
         for name, buffer in model.named_buffers():
             if name.endswith("tid2eid"):  # The experts of each token, all 0 until trained.
                 buffer.copy_(torch.arange(buffer.shape[-1]))

@@ -25,9 +25,9 @@ _TWO_KINDS = {"layer_types": [_LINEAR, _FULL]}
 # Arguments of the config before it shrinks: parts that published models have and defaults lack.
 ARGUMENTS = {
     "gemma4": {"vision_config": {}, "audio_config": {}},
-    **dict.fromkeys(
-        ("autoformer", "informer", "time_series_transformer"), {"prediction_length": 4}
-    ),
+    "autoformer": {"prediction_length": 4},
+    "informer": {"prediction_length": 4},
+    "time_series_transformer": {"prediction_length": 4},
 }
 
 # Settings of the config after it has shrunk. They also apply where it is part of another.
@@ -44,6 +44,7 @@ OVERRIDES = {
     "canine": {"num_hash_buckets": 1024},
     "chameleon": _IMAGE_TOKENS,
     "chameleon_vqgan": {"latent_channels": 32, "embed_dim": 32},
+    "chmv2": {"post_process_channels": [128] * 4},
     "cohere_asr_v2_alignment_head": {"word_timestamp_layer": 0, "word_boundary_layer": 1},
     "cohere_compass_text": {
         "rope_parameters": {
@@ -51,6 +52,7 @@ OVERRIDES = {
         }
     },
     "cosmos3_edge_text": {"rope_parameters": {"mrope_section": [12, 10, 10]}},
+    "cvt": {"depth": [1, 1, 1], "embed_dim": [32, 64, 128]},
     "dac": {"encoder_hidden_size": 8, "decoder_hidden_size": 128, "hidden_size": DERIVED},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0},
@@ -59,6 +61,8 @@ OVERRIDES = {
     "deepseek_ocr2_sam_vision_model": {"downsample_channels": [128, 256]},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
     "deepseek_v4": {"o_groups": 2, "compress_rates": {"heavily_compressed_attention": 8}},
+    "depth_anything": {"fusion_hidden_size": 32},
+    "depth_pro": {"scaled_images_feature_dims": [128] * 3, "intermediate_feature_dims": [128] * 2},
     "dory": {
         "n_input_layers": 2,
         "n_recurrent_layers": 2,
@@ -66,7 +70,7 @@ OVERRIDES = {
         "num_hidden_layers": 6,
         "layer_types": [_SLIDING, "mlp", _FULL, "mlp", _SLIDING, "mlp"],
     },
-    "dpt": {"num_hidden_layers": 4, "backbone_out_indices": [0, 1, 2, 3]},
+    "dpt": {"num_hidden_layers": 4, "backbone_out_indices": [0, 1, 2, 3], "fusion_hidden_size": 32},
     "efficientnet": {"width_coefficient": 0.2, "depth_coefficient": 1.0, "hidden_dim": 256},
     "emu3": _IMAGE_TOKENS,
     "emu3_vqgan": {"hidden_size": 32, "num_attention_heads": 1},
@@ -83,6 +87,7 @@ OVERRIDES = {
         "global_head_dim": 128,
         "num_global_key_value_heads": 2,
     },
+    "gemma4_vision": {"pooling_kernel_size": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granite4_vision": {
         "deepstack_layer_map": [[-1, 0]],
@@ -91,6 +96,7 @@ OVERRIDES = {
     },
     "granitemoehybrid": _TWO_KINDS,
     "granitemoeshared": _SHARED_EXPERT,
+    "hgnet_v2": {"stem_channels": [3, 16, 128]},
     "hrm_text": {"num_hidden_layers": 2, "H_cycles": 1, "L_cycles": 1},
     "inkling_vision": {"patch_size": 2, "n_layers": 3},
     "instructblip": {"image_token_index": 255},
@@ -123,8 +129,13 @@ OVERRIDES = {
     "pegasus_x": {"block_size": 8, "num_global_tokens": 4},
     "perceiver": {"num_latents": 16, "d_latents": 256, "num_self_attends_per_block": 2},
     "perception_lm": {"vision_config": TINY_RESNET | {"model_args": {"embed_dim": 256}}},
+    "prompt_depth_anything": {"fusion_hidden_size": 32},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 240},
-    "qwen3_omni_moe": {"talker_config": {"spatial_merge_size": 2}},
+    "qwen3_omni_moe": {
+        "talker_config": {"spatial_merge_size": 2},
+        "code2wav_config": {"decoder_dim": 128, "codebook_size": 16, "upsampling_ratios": [2]},
+    },
+    "qwen3_omni_moe_audio_encoder": {"downsample_hidden_size": 32},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 384},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 240},
     "qwen4_exp_text": {
@@ -138,12 +149,20 @@ OVERRIDES = {
         "ple_embed_dim": 256,
         "ngram_vocab_size_base": 256,
         "split_ngram_parts": 2,
+        "eos_token_id": 2,
+        "number_of_conv_states": DERIVED,
     },
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 256},
+    "sam2_hiera_det_model": {
+        "blocks_per_stage": [1, 1, 1, 1],
+        "global_attention_blocks": [2],
+        "hidden_size": 96,
+    },
     "squeezebert": {"embedding_size": 256},
     "step3p5": {"sliding_window": 16, "share_expert_dim": 384},
     "vibevoice_acoustic_tokenizer": {"num_filters": 2},
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
+    "vitpose_backbone": {"num_experts": 1},
     "xlstm": {"embedding_dim": 256},
     "xmod": {"default_language": "en_XX"},
     "zamba": {
@@ -161,4 +180,5 @@ OVERRIDES = {
         **dict.fromkeys(("hybrid_layer_ids", "num_query_groups"), DERIVED),
     },
     "zaya": {"num_experts_per_tok": 1},
+    "zoedepth": {"bottleneck_features": 32, "fusion_hidden_size": 32},
 }
