@@ -9,6 +9,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/block_walker.h"
+#include "cpu/off_stack.h"
 #include "cpu/traffic.h"
 #include "format/reciprocal.h"
 
@@ -202,7 +203,8 @@ class UnitEncoder {
   BlockWalker<float> walker_;
   int64_t walker_columns_ = 0;
   bool is_lean_ = false;
-  Blocks blocks_;
+  OffStack<Blocks> room_;
+  Blocks& blocks_ = *room_;
 };
 
 /// The shape in which short rows with ragged blocks, once padded with zeros, join into one long row
@@ -220,21 +222,22 @@ std::optional<BlockedMatrices> padded_row(const BlockedMatrices& shape) {
 template <class Rule>
 void run_padded_rows(const Kernels& kernels, const BlockScaledTask<Rule>& task,
                      const BlockedMatrices& padded, Span rows) {
-  alignas(64) std::array<std::byte, kStripBytes> values{};
-  alignas(64) std::array<std::byte, kStripBytes / 2> codes;
+  const OffStackArray<std::byte, kStripBytes> values;
+  const OffStackArray<std::byte, kStripBytes / 2> codes;
+  values->fill(std::byte{0});
   const FormatRow& format = *task.encoding.format;
   const int64_t element = size_of(task.x.dtype);
   const int64_t columns = task.shape.columns;
 
   rows.for_each_tile(kStripBytes / element / padded.columns, [&](Span some) {
     for (int64_t i = 0; i < some.size(); ++i) {
-      std::memcpy(&values[i * padded.columns * element], (task.x + (some.begin + i) * columns).data,
-                  columns * element);
+      std::memcpy(values->data() + i * padded.columns * element,
+                  (task.x + (some.begin + i) * columns).data, columns * element);
     }
     BlockScaledTask<Rule> joined = task;
-    joined.x.data = values.data();
+    joined.x.data = values->data();
     joined.shape = {1, 1, some.size() * padded.columns, 1, padded.block_columns};
-    joined.codes = codes.data();
+    joined.codes = codes->data();
     joined.scale = task.scale + some.begin * padded.blocks_across();
     const Units units(joined.shape, task.x.dtype);
     const bool more_follow = some.end * columns + joined.shape.size() <= task.shape.size();
@@ -243,7 +246,7 @@ void run_padded_rows(const Kernels& kernels, const BlockScaledTask<Rule>& task,
         .run(units, {0, units.count()});
     for (int64_t i = 0; i < some.size(); ++i) {
       std::memcpy(task.codes + format.bytes((some.begin + i) * columns),
-                  &codes[format.bytes(i * padded.columns)], format.bytes(columns));
+                  codes->data() + format.bytes(i * padded.columns), format.bytes(columns));
     }
   });
 }

@@ -6,6 +6,7 @@
 #include <bit>
 #include <type_traits>
 
+#include "cpu/off_stack.h"
 #include "cpu/runtime.h"
 #include "task/codec.h"
 
@@ -133,8 +134,8 @@ class BlockWalker {
     }
     if (count > 0) {
       const int64_t blocks = ((count - 1) >> run_bits_) + 1;
-      run_scale_ = array(scale_ + index, blocks, scales_.data());
-      if (zero_point_) run_zero_point_ = array(zero_point_ + index, blocks, zero_points_.data());
+      run_scale_ = array(scale_ + index, blocks, scales_->data());
+      if (zero_point_) run_zero_point_ = array(zero_point_ + index, blocks, zero_points_->data());
     } else {
       count = std::min(left, cursor.run_length());
       run_scale_ = {scale_[index]};
@@ -155,13 +156,13 @@ class BlockWalker {
     for (int64_t at = 0; at < count;) {
       const int64_t run = std::min(count - at, cursor.run_length());
       const int64_t index = cursor.scale_index();
-      spread(scale_ + index, run, &scales_[at]);
-      if (zero_point_) spread(zero_point_ + index, run, &zero_points_[at]);
+      spread(scale_ + index, run, scales_->data() + at);
+      if (zero_point_) spread(zero_point_ + index, run, zero_points_->data() + at);
       cursor.advance(run);
       at += run;
     }
-    run_scale_ = Operand<float>::per_element(scales_.data());
-    if (zero_point_) run_zero_point_ = Operand<ZeroPoint>::per_element(zero_points_.data());
+    run_scale_ = Operand<float>::per_element(scales_->data());
+    if (zero_point_) run_zero_point_ = Operand<ZeroPoint>::per_element(zero_points_->data());
     return count;
   }
 
@@ -185,8 +186,8 @@ class BlockWalker {
   bool gathers_ = false;
   Operand<float> run_scale_{1};
   Operand<ZeroPoint> run_zero_point_{0};
-  alignas(64) std::array<float, kArrayLength> scales_;
-  alignas(64) std::array<ZeroPoint, kArrayLength> zero_points_;
+  OffStackArray<float, kArrayLength> scales_;
+  OffStackArray<ZeroPoint, kArrayLength> zero_points_;
 };
 
 }  // namespace lowcast::cpu

@@ -2,6 +2,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/block_walker.h"
+#include "cpu/off_stack.h"
 #include "cpu/traffic.h"
 
 namespace lowcast::cpu {
@@ -20,8 +21,8 @@ void decode_span(const Kernels& kernels, const Codes& codes, BlockWalker<float>&
 /// Only whole cache lines stream well, so runs that end anywhere are put together first.
 void decode_through_cache(const Kernels& kernels, const Codes& codes, BlockWalker<float>& walker,
                           Span span, Sink out) {
-  alignas(64) std::array<float, kTile> words;
-  const Sink values{Sink::of(words.data()).data, out.dtype};
+  const OffStackArray<float, kTile> words;
+  const Sink values{Sink::of(words->data()).data, out.dtype};
   const int64_t length = kTile * size_of(DType::Float32) / size_of(out.dtype);
   span.for_each_tile(length, [&](Span tile) {
     const Sink to = out + (tile.begin - span.begin);
@@ -29,7 +30,7 @@ void decode_through_cache(const Kernels& kernels, const Codes& codes, BlockWalke
       return decode_span(kernels, codes, walker, tile, /*stream=*/false, to);
     }
     decode_span(kernels, codes, walker, tile, /*stream=*/false, values);
-    kernels.convert(Source::of(words.data()), kTile, {}, /*stream=*/true,
+    kernels.convert(Source::of(words->data()), kTile, {}, /*stream=*/true,
                     {to.data, DType::Float32});
   });
 }
@@ -77,13 +78,13 @@ SquaredError run(const Runtime& runtime, const SquaredErrorTask& task) {
 
   runtime.for_each_slice(codes.scales.grid.size(), [&](int64_t slice, Span span) {
     BlockWalker<float> walker(kernels, codes.scales, *codes.format);
-    alignas(64) std::array<float, kTile> widened;
-    alignas(64) std::array<float, kTile> values;
+    const OffStackArray<float, kTile> widened;
+    const OffStackArray<float, kTile> values;
     SquaredError sums;
     span.for_each_tile(kTile, [&](Span tile) {
-      decode_span(kernels, codes, walker, tile, /*stream=*/false, Sink::of(values.data()));
-      const Source x = as_float32(kernels, task.x + tile.begin, tile.size(), widened.data());
-      kernels.add_squared_error(x.data, values.data(), tile.size(), sums);
+      decode_span(kernels, codes, walker, tile, /*stream=*/false, Sink::of(values->data()));
+      const Source x = as_float32(kernels, task.x + tile.begin, tile.size(), widened->data());
+      kernels.add_squared_error(x.data, values->data(), tile.size(), sums);
     });
     slices[slice] = sums;
   });

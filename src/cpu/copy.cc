@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "cpu/off_stack.h"
 #include "cpu/traffic.h"
 
 namespace lowcast::cpu {
@@ -107,6 +108,7 @@ void copy(const Runtime& runtime, const TensorView& from, const MutableTensorVie
   const auto copier = tile_copier(element);
 
   runtime.split(tiles, 1, from.size(), [&](Span some) {
+    const OffStackArray<std::byte, kBandBytes> band;
     for (int64_t tile = some.begin; tile < some.end; ++tile) {
       const int64_t column = tile % across * tile_columns;
       const int64_t row = tile / across % down * tile_rows;
@@ -122,7 +124,8 @@ void copy(const Runtime& runtime, const TensorView& from, const MutableTensorVie
                                static_cast<std::byte*>(to.data) + to_offset,
                                rows.to_step,
                                std::min(tile_rows, rows.extent - row),
-                               std::min(tile_columns, columns.extent - column)};
+                               std::min(tile_columns, columns.extent - column),
+                               band->data()};
       if (suits_kernel(part.rows, part.columns)) {
         runtime.kernels->transpose(part, element, stream);
       } else {

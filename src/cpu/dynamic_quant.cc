@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/backend.h"
+#include "cpu/off_stack.h"
 #include "cpu/scratch.h"
 #include "cpu/smoothed_input.h"
 #include "cpu/traffic.h"
@@ -244,14 +245,14 @@ void run_whole_units(const Runtime& runtime, const DynamicQuantTask& task, const
   const auto rooms = room > 0 ? Scratch<float>(runtime.scratch, parts * room) : Scratch<float>();
   runtime.for_each_part(parts, [&](int64_t part) {
     Passes passes(*runtime.kernels, task, std::span(rooms.data() + part * room, room));
-    typename Units::Ranges ranges;
-    typename Units::Scales scales;
+    const OffStack<typename Units::Ranges> ranges;
+    const OffStack<typename Units::Scales> scales;
     const Span some = Span{0, units.count()}.piece(part, parts);
     for (int64_t unit = some.begin; unit < some.end; ++unit) {
       const Span span = units.piece(unit, 0, 1);
-      units.measure(passes, unit, span, ranges);
-      units.settle(unit, ranges, scales);
-      units.encode(passes, unit, span, scales);
+      units.measure(passes, unit, span, *ranges);
+      units.settle(unit, *ranges, *scales);
+      units.encode(passes, unit, span, *scales);
     }
   });
 }

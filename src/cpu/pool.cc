@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <vector>
 
 #include "cpu/backend.h"
+#include "cpu/off_stack.h"
 #include "cpu/pool_means.h"
 #include "cpu/pool_windows.h"
 
@@ -114,13 +116,13 @@ class Pooler {
   template <class SumPiece>
   void add_pieces(const PieceLimit& limit, const Patch& patch, int64_t count, float* means,
                   SumPiece sum_piece) {
-    std::fill_n(totals_.begin(), count, 0);
+    std::fill_n(totals_->begin(), count, 0);
     limit.for_each_piece(patch, [&](int64_t offset, const Patch& piece) {
       sum_piece(offset, piece);
-      for (int64_t i = 0; i < count; ++i) totals_[i] += means[i];
+      for (int64_t i = 0; i < count; ++i) (*totals_)[i] += means[i];
     });
     const double size = task_.divisor(patch.rows * patch.columns);
-    means_.from_totals(std::span(totals_).first(count), size, means);
+    means_.from_totals(std::span(*totals_).first(count), size, means);
   }
 
   const Kernels& kernels_;
@@ -128,7 +130,7 @@ class Pooler {
   Source x_;
   const std::byte* end_;
   Means means_;
-  std::array<double, kBatch> totals_;
+  OffStackArray<double, kBatch> totals_;
 };
 
 /// Vectors run along the channels. `view` is `task`, or the same data with its width as the depth.
@@ -170,13 +172,12 @@ void pool_planes(const Runtime& runtime, const PoolTask& task) {
 /// Windows a little wider than a vector: vectors run along whole rows.
 void pool_by_columns(const Runtime& runtime, const PoolTask& task) {
   const int64_t per_row = task.width.output;
-  std::array<Window, kBatch> windows;
+  std::pmr::vector<Window> windows(per_row, runtime.scratch);
   for (int64_t i = 0; i < per_row; ++i) windows[i] = task.width.window(i);
   runtime.split(task.images * task.height.output, 1, work_of(task), [&](Span rows) {
     Pooler pooler(*runtime.kernels, task);
     for_each_output_row(task, rows, [&](int64_t row, int64_t input_row, int64_t height) {
-      pooler.by_columns(row * per_row, input_row * task.width.input, height,
-                        std::span(windows).first(per_row));
+      pooler.by_columns(row * per_row, input_row * task.width.input, height, windows);
     });
   });
 }
@@ -215,7 +216,8 @@ void pool_in_groups(const Runtime& runtime, const PoolTask& task) {
 
   runtime.split(task.images * task.height.output, 1, work_of(task), [&](Span all_rows) {
     Pooler pooler(*runtime.kernels, task);
-    std::array<WindowGroup, kMaxGroups> groups;
+    const OffStackArray<WindowGroup, kMaxGroups> room;
+    auto& groups = *room;
     std::array<RowWindow, kMaxRows> windows;
     WindowCursor cursor(task.width, 0);
 

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <memory_resource>
+#include <new>
 
 #include "cpu/float_mode.h"
 #include "cpu/simd/kernels.h"
@@ -66,16 +68,24 @@ struct Runtime {
       explicit Job(const Body& body) : body_(body) {}
       void run(int64_t part) const override {
         const DefaultFloatMode float_mode;
-        body_(part);
+        try {
+          body_(part);
+        } catch (const std::bad_alloc&) {
+          lacked_room_ = true;
+        }
         finish_streaming();
       }
 
+      /// Whether some thread could not get the memory of off_stack.h.
+      bool lacked_room() const { return lacked_room_; }
+
      private:
       const Body& body_;
+      mutable std::atomic<bool> lacked_room_{false};
     };
     const Job job(body);
-    if (parts == 1) return job.run(0);
-    executor->run(parts, job);
+    parts == 1 ? job.run(0) : executor->run(parts, job);
+    if (job.lacked_room()) throw std::bad_alloc();
   }
 
   /// Calls `body(span)` on pieces of [0, count), which stands for `elements` of work in all.

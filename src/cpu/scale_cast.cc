@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <array>
 
 #include "cpu/backend.h"
 #include "cpu/block_walker.h"
+#include "cpu/off_stack.h"
 #include "cpu/traffic.h"
 
 namespace lowcast::cpu {
@@ -32,14 +32,14 @@ void run(const Runtime& runtime, const GroupedScaleCastTask& task) {
   const TrafficPlan traffic(task.x, size, format);
 
   runtime.split(ends.back(), 1, size, [&](Span rows) {
-    alignas(64) std::array<float, 4 * kTile> floats;
+    const OffStackArray<float, 4 * kTile> floats;
     int64_t group = std::upper_bound(ends.begin(), ends.end(), rows.begin) - ends.begin();
     for (int64_t first = rows.begin; first < rows.end; first = ends[group++]) {
       if (first == ends[group]) continue;
-      Span{0, task.columns}.for_each_tile(floats.size(), [&](Span columns) {
+      Span{0, task.columns}.for_each_tile(floats->size(), [&](Span columns) {
         const Source scales =
             as_float32(kernels, task.scale + (group * task.columns + columns.begin), columns.size(),
-                       floats.data());
+                       floats->data());
         const Scaling scaling{.scale = {.each = scales.data}, .offset = {task.addend()}};
         for (int64_t row = first; row < std::min(rows.end, ends[group]); ++row) {
           const Span run{row * task.columns + columns.begin, row * task.columns + columns.end};

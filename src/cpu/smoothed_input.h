@@ -1,9 +1,9 @@
 // dynamic_quant's v = x * smooth, a tile at a time.
 #pragma once
 
-#include <array>
 #include <span>
 
+#include "cpu/off_stack.h"
 #include "cpu/runtime.h"
 #include "task/dynamic_quant.h"
 
@@ -13,7 +13,6 @@ namespace lowcast::cpu {
 class SmoothedInput {
  public:
   /// The floats that let a long row be multiplied once, though it is read twice, or 0 if none help.
-  /// They would overflow a small stack.
   static int64_t room_for(const DynamicQuantTask& task) {
     const bool helps = task.smooth && task.mode == QuantMode::PerToken && task.columns > kLength &&
                        task.columns <= kLongestKept;
@@ -23,7 +22,7 @@ class SmoothedInput {
   /// With no `room`, long rows go in tiles.
   SmoothedInput(const Kernels& kernels, const DynamicQuantTask& task, std::span<float> room)
       : kernels_(kernels), task_(task) {
-    if (room.empty()) room = own_room_;
+    if (room.empty()) room = *own_room_;
     products_ = room.first(room.size() / 2);
     factors_ = room.last(room.size() / 2);
   }
@@ -52,7 +51,7 @@ class SmoothedInput {
   Source float_factors_;
   std::span<float> products_;
   std::span<float> factors_;
-  alignas(64) std::array<float, 2 * kLength> own_room_;
+  OffStackArray<float, 2 * kLength> own_room_;
 };
 
 }  // namespace lowcast::cpu

@@ -1,28 +1,38 @@
-"""musl gives a thread 128 KiB of stack. An overflow kills the process, so each case has its own."""
+"""Operators in a thread with 64 KiB of stack. An overflow kills the process, so it has its own."""
 
-import subprocess
-import sys
+import os
+from pathlib import Path
 
-import pytest
+from support import output_of
 
 SCRIPT = """
-import sys, threading
-from concurrent.futures import ThreadPoolExecutor
-import numpy as np
-import lowcast
+    import os, threading
+    from concurrent.futures import ThreadPoolExecutor
+    import numpy as np, torch
+    import lowcast
+    from operator_calls import ALL
+    from support import assert_same_bits, normal
+    from torch_calls import CALLS
 
-x = np.ones((4, 16384), np.float32)
-threading.stack_size(128 * 1024)
-with ThreadPoolExecutor(1) as pool:
-    calls = [
-        pool.submit(lowcast.dynamic_quant, x, mode=sys.argv[1], smooth_scales=factors)
-        for factors in (None, x[:, 0] if sys.argv[1] == "perchannel" else x[0])
-    ]
-print({int(code) for call in calls for code in np.unique(call.result().codes)})
+    def calibrated(x):
+        return lowcast.Calibrator().update(x).result()
+
+    def as_bytes(results):
+        results = results if isinstance(results, tuple) else (results,)
+        return [result.reshape(-1).contiguous().view(torch.uint8).tolist() for result in results]
+
+    threading.stack_size(max(64 << 10, os.sysconf("SC_THREAD_STACK_MIN")))
+    with ThreadPoolExecutor(1) as pool:
+        for x in (normal((2, 3, 64, 130)), normal((2, 3, 130, 64)).swapaxes(2, 3)):
+            for call in (*ALL.values(), calibrated):
+                assert_same_bits(pool.submit(call, x).result(), call(x))
+        for x in (torch.randn(2, 4, 6, 8), torch.randn(2, 4, 8, 6).mT):
+            for call in CALLS.values():
+                expected = as_bytes(call(x))
+                assert as_bytes(pool.submit(call, x).result()) == expected
+    print("done")
 """
 
 
-@pytest.mark.parametrize("mode", ["pertoken", "perchannel", "pertensor"])
-def test_dynamic_quant_fits_a_small_stack(mode):
-    output = subprocess.check_output([sys.executable, "-c", SCRIPT, mode], text=True)
-    assert output.strip() == "{127}"
+def test_every_operator_fits_a_small_stack():
+    assert output_of(SCRIPT, PYTHONPATH=os.fspath(Path(__file__).parent)) == "done"

@@ -141,9 +141,14 @@ struct Transposition {
   int64_t row_step;
   int64_t rows;
   int64_t columns;
+  std::byte* band;  ///< Working memory: kBandBytes, aligned to a cache line.
 };
 
 inline constexpr int64_t kMostTransposedBytes = 512;
+/// The extra line spreads a column over the cache's sets.
+inline constexpr int64_t kBandPitch = kMostTransposedBytes + 64;
+inline constexpr int64_t kMostBandRows = 256;
+inline constexpr int64_t kBandBytes = kMostBandRows * kBandPitch;
 
 namespace kernel {
 

@@ -49,11 +49,8 @@ HWY_NOINLINE void transpose_of(const Transposition tile, bool stream) {
   const hn::ScalableTag<T> d;
   constexpr int64_t kLanes = hn::MaxLanes(d);
   constexpr int64_t kSide = kPiece / sizeof(T);
-  constexpr int64_t kHeight = sizeof(T) == 1 ? 256 : 128;
-  // The extra line spreads a column over the cache's sets.
-  constexpr int64_t kPitch = kMostTransposedBytes + 64;
+  constexpr int64_t kHeight = sizeof(T) == 1 ? kMostBandRows : kMostBandRows / 2;
   constexpr int64_t kColumnsAhead = std::max<int64_t>(kSide, 8);
-  alignas(64) std::byte band[kHeight][kPitch];
   const int64_t row_bytes = tile.columns * sizeof(T);
   const Stores stores = stores_for(stream, tile.to, row_bytes | tile.row_step);
 
@@ -77,15 +74,16 @@ HWY_NOINLINE void transpose_of(const Transposition tile, bool stream) {
         transpose_pieces(d, vectors);
 #pragma GCC unroll 16
         for (int64_t i = 0; i < kSide; ++i) {
-          scatter_pieces(hn::BitCast(kU8, vectors[i]), &band[row + i][column * sizeof(T)],
-                         kSide * kPitch);
+          scatter_pieces(hn::BitCast(kU8, vectors[i]),
+                         tile.band + (row + i) * kBandPitch + column * sizeof(T),
+                         kSide * kBandPitch);
         }
       }
     }
     for (int64_t row = 0; row < height; ++row) {
       std::byte* to = tile.to + (first_row + row) * tile.row_step;
       for (const int64_t at : Steps<kBytes>(row_bytes)) {
-        store(load(kU8, &band[row][at]), to + at, stores);
+        store(load(kU8, tile.band + row * kBandPitch + at), to + at, stores);
       }
     }
   }
