@@ -51,7 +51,8 @@ struct CalibratorBin {
 
 /// Counts values exactly, in at most 4 MiB. Nothing about it depends on the order of the values, on
 /// how they were split into batches or calibrators, or on the number of threads. It works on the
-/// host alone, and its functions may be called from many threads at once.
+/// host alone, and its functions may be called from many threads at once. The child of a
+/// `fork()` gets each batch whole or not at all.
 class LOWCAST_API Calibrator {
  public:
   explicit Calibrator(const CalibratorOptions& options = {});

@@ -9,6 +9,7 @@
 #include "ops/calibrator_bytes.h"
 #include "ops/call.h"
 #include "ops/check.h"
+#include "ops/fork_safe_mutex.h"
 
 namespace lowcast {
 namespace {
@@ -117,7 +118,7 @@ struct Calibrator::State {
   }
 
  private:
-  std::mutex mutex_;
+  std::mutex& mutex_ = fork_safe_mutex();
   CalibratorContents contents_;
 };
 

@@ -1,5 +1,7 @@
 #include "ops/settings.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cctype>
@@ -87,13 +89,26 @@ class DefaultExecutor final : public Executor {
   }
 };
 
+Executor& the_executor() {
+  // Never destroyed, so that other threads may still call operators while the process exits.
+  static auto* const executor = new DefaultExecutor;
+  return *executor;
+}
+
+/// The child of a fork() would wait for ever on a static that another thread had begun to make.
+void finish_statics() {
+  the_executor();
+  host_memory();
+  cpu::usable_kernels();
+}
+
+[[maybe_unused]] const int kForkHandler = pthread_atfork(finish_statics, nullptr, nullptr);
+
 }  // namespace
 
 Executor& default_executor() {
-  // Never destroyed, so that other threads may still call operators while the process exits.
-  static auto* const executor = new DefaultExecutor;
   get_num_threads();  // Reports a bad LOWCAST_NUM_THREADS before any work starts.
-  return *executor;
+  return the_executor();
 }
 
 const cpu::Kernels* kernels_for(std::string_view target) {

@@ -151,5 +151,28 @@ TEST(Threads, ThePoolWorksAfterAForkInTheMiddleOfACall) {
   EXPECT_TRUE(same_bytes(busy, expected));
 }
 
+TEST(Threads, ACalibratorWorksAfterAForkInTheMiddleOfAnUpdate) {
+  // So small a batch is counted under the lock. After the first, counting it allocates little.
+  const Array batch(DType::Float32, {16'000}, {1, 2, 3});
+  Calibrator calibrator;
+  calibrator.update({}, batch.view());
+  std::atomic<bool> done{false};
+
+  on_threads(2, [&](int thread) {
+    if (thread == 0) {
+      for (; !done; sched_yield()) calibrator.update({}, batch.view());
+      return;
+    }
+    for (int child = 0; child < 10; ++child) {
+      EXPECT_TRUE(holds_in_a_child([&] {
+        calibrator.update({}, batch.view());
+        // Loading checks that the counts add up to the total.
+        return Calibrator::load(calibrator.save()).count() % batch.size() == 0;
+      }));
+    }
+    done = true;
+  });
+}
+
 }  // namespace
 }  // namespace lowcast::test

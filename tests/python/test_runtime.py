@@ -106,6 +106,31 @@ def test_the_child_of_a_fork_gives_the_same_bytes():
     assert output_of(source, LOWCAST_NUM_THREADS="4") == "0 True"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork()")
+def test_the_child_of_a_fork_can_use_a_calibrator_that_a_thread_was_updating():
+    source = """
+        import os, pickle, signal, threading, numpy as np, lowcast
+        batch, calibrator = np.ones(16_000, np.float32), lowcast.Calibrator()
+        done = threading.Event()
+
+        def update():
+            while not done.is_set():
+                calibrator.update(batch)
+
+        def child_fails():
+            if os.fork() == 0:
+                signal.alarm(30)  # Ends a child that waits for the lock.
+                # Loading checks that the counts add up to the total.
+                os._exit(pickle.loads(pickle.dumps(calibrator.update(batch))).count % 16_000 != 0)
+            return os.wait()[1] != 0
+
+        threading.Thread(target=update).start()
+        print(any(child_fails() for _ in range(10)))
+        done.set()
+    """
+    assert output_of(source) == "False"
+
+
 @contextlib.contextmanager
 def flush_to_zero():
     if not torch.set_flush_denormal(True):
