@@ -55,12 +55,13 @@ enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/cuda/*.cu")
-add_library(lowcast_cuda OBJECT EXCLUDE_FROM_ALL ${kernel_sources}
-                                                 "${PROJECT_SOURCE_DIR}/src/cuda/runtime.cc")
+add_library(
+  lowcast_cuda OBJECT EXCLUDE_FROM_ALL ${kernel_sources} "${PROJECT_SOURCE_DIR}/src/cuda/driver.cc"
+                                       "${PROJECT_SOURCE_DIR}/src/cuda/runtime.cc")
 target_include_directories(lowcast_cuda PRIVATE "${PROJECT_SOURCE_DIR}/include"
                                                 "${PROJECT_SOURCE_DIR}/src")
 # The static runtime loads the driver at first use, so the core also loads where there is none.
-target_link_libraries(lowcast_cuda PUBLIC CUDA::cudart_static)
+target_link_libraries(lowcast_cuda PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
 # On the GPU too, each written step is one IEEE operation. Kernels call constexpr host functions.
 set(nvcc_options --fmad=false --ftz=false --prec-div=true --expt-relaxed-constexpr
                  -Xcompiler=-fno-fast-math,-ffp-contract=off,-Wall,-Wextra)

@@ -18,7 +18,8 @@ class LOWCAST_API CudaError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// Where on a GPU work is queued. The calling thread's current device is left as it was.
+/// Where on a GPU work is queued. The calling thread's current context is left as it was, and none
+/// is created on any other device.
 struct CudaContext {
   int device = 0;
   /// A cudaStream_t of that device. Null is the legacy default stream.
@@ -40,7 +41,8 @@ struct CudaStatus {
 /// This loads the driver, if there is one. Nothing else does until a GPU is first used.
 LOWCAST_API CudaStatus cuda_status();
 
-/// Device memory, aligned to 256 bytes, that is ready in the stream's order. Null for 0 bytes.
+/// Device memory, aligned to 256 bytes, that is ready in the stream's order. Null for 0 bytes. It
+/// comes from lowcast's own pool for the device, which keeps what is freed for later calls.
 LOWCAST_API void* cuda_allocate(const CudaContext& context, size_t bytes);
 
 /// Frees it after the work now queued on the stream, which need not be the one that allocated it.

@@ -21,6 +21,7 @@ class LOWCAST_API CudaEvent {
   bool done() const;
 
  private:
+  int device_ = 0;
   void* handle_ = nullptr;
 };
 

@@ -52,7 +52,8 @@ class Stream {
 
   CudaContext context_;
   mutable Pool pool_{context_};
-  int previous_device_ = 0;
+  void* previous_context_ = nullptr;
+  bool has_switched_ = false;
 };
 
 void zero(const Stream& stream, void* to, int64_t bytes);

@@ -2,9 +2,13 @@
 #include "cuda/runtime.h"
 
 #include <algorithm>
+#include <cstdint>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 
+#include "cuda/driver.h"
 #include "lowcast/cuda_stream.h"
 
 namespace lowcast {
@@ -54,6 +58,28 @@ class BesideCaptures {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
+/// The device's default pool gives its memory back at every synchronization, and other libraries
+/// share its settings. So lowcast has its own, which lasts as long as the process.
+cudaMemPool_t pool_of(int device) {
+  static std::mutex mutex;
+  static auto* const pools = new std::map<int, cudaMemPool_t>;
+  const std::scoped_lock lock(mutex);
+  cudaMemPool_t& pool = (*pools)[device];
+  if (pool != nullptr) return pool;
+
+  cudaMemPoolProps properties{};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location.type = cudaMemLocationTypeDevice;
+  properties.location.id = device;
+  cudaMemPool_t created = nullptr;
+  check(cudaMemPoolCreate(&created, &properties), "create a memory pool");
+  // Memory in use counts toward the threshold, so a lower one would fail once results filled it.
+  uint64_t threshold = UINT64_MAX;
+  check(cudaMemPoolSetAttribute(created, cudaMemPoolAttrReleaseThreshold, &threshold),
+        "set up the memory pool");
+  return pool = created;
+}
+
 using Event = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
 
 Event record(void* stream) {
@@ -96,12 +122,15 @@ Stream::Stream(const CudaContext& context) : context_(context) {
     throw CudaError("there is no GPU number " + std::to_string(context.device) + ", of " +
                     std::to_string(count));
   }
-  check(cudaGetDevice(&previous_device_), "name the current device");
-  if (previous_device_ != context.device) check(cudaSetDevice(context.device), "use the device");
+  previous_context_ = current_context();
+  int device = -1;
+  if (previous_context_ != nullptr) check(cudaGetDevice(&device), "name the current device");
+  has_switched_ = device != context.device;
+  if (has_switched_) check(cudaSetDevice(context.device), "use the device");
 }
 
 Stream::~Stream() {
-  if (previous_device_ != context_.device) cudaSetDevice(previous_device_);
+  if (has_switched_) set_current_context(previous_context_);
 }
 
 void zero(const Stream& stream, void* to, int64_t bytes) {
@@ -146,7 +175,8 @@ void* cuda_allocate(const CudaContext& context, size_t bytes) {
   void* data = nullptr;
   if (bytes == 0) return data;
   const cuda::BesideCaptures beside_captures;
-  if (const cudaError_t status = cudaMallocAsync(&data, bytes, handle_of(stream))) {
+  cudaMemPool_t pool = cuda::pool_of(context.device);
+  if (const cudaError_t status = cudaMallocFromPoolAsync(&data, bytes, pool, handle_of(stream))) {
     check(status, "allocate " + std::to_string(bytes) + " bytes");
   }
   return data;
@@ -185,14 +215,24 @@ bool cuda_is_capturing(const CudaContext& context) {
   return cuda::is_capturing(cuda::Stream(context));
 }
 
-CudaEvent::CudaEvent(const CudaContext& context) {
+CudaEvent::CudaEvent(const CudaContext& context) : device_(context.device) {
   const cuda::Stream stream(context);
   handle_ = cuda::record(context.stream).release();
 }
 
-CudaEvent::~CudaEvent() { cudaEventDestroy(static_cast<cudaEvent_t>(handle_)); }
+// On a thread with no context, even these would create one on device 0, so they name their device.
+
+CudaEvent::~CudaEvent() {
+  try {
+    const cuda::Stream stream({.device = device_});
+    cudaEventDestroy(static_cast<cudaEvent_t>(handle_));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // CUDA has shut down, or the device is lost.
+  }
+}
 
 bool CudaEvent::done() const {
+  const cuda::Stream stream({.device = device_});
   const cuda::BesideCaptures beside_captures;
   const cudaError_t status = cudaEventQuery(static_cast<cudaEvent_t>(handle_));
   if (status != cudaErrorNotReady) check(status, "query an event");

@@ -6,8 +6,10 @@
 #include <array>
 #include <bit>
 #include <cstdlib>
+#include <optional>
 
 #include "cuda/divisor.h"
+#include "cuda/driver.h"
 #include "format/reciprocal.h"
 #include "gpu.h"
 
@@ -94,6 +96,34 @@ TEST(StandIn, CatchesBadAccesses) {
                      "device memory is read before it is written"));
   EXPECT_TRUE(faults([](uint32_t* words, int thread) { device::store(words, thread, 1); },
                      "a race in device memory"));
+}
+
+TEST(Contexts, AreNotCreatedOnAnotherGpu) {
+  const CudaContext second{.device = 1};
+  std::optional<CudaEvent> event;
+  const auto on_a_new_thread = [](const std::function<void()>& work) {
+    on_threads(1, [&](int) {
+      work();
+      EXPECT_TRUE(stand_in::has_needed_context(1) && !stand_in::has_needed_context(0));
+      EXPECT_TRUE(cuda::current_context() == nullptr);
+    });
+  };
+  on_a_new_thread([&] {
+    cuda_free(second, cuda_allocate(second, 100));
+    event.emplace(second);
+    cuda_synchronize(second);
+  });
+  on_a_new_thread([&] { EXPECT_TRUE(event->done()); });
+  on_a_new_thread([&] { event.reset(); });
+}
+
+TEST(Pools, KeepTheirMemoryAtASynchronization) {
+  for (const int device : {0, 1}) {
+    const CudaContext context{.device = device};
+    cuda_free(context, cuda_allocate(context, 100));
+    cuda_synchronize(context);
+    EXPECT_TRUE(stand_in::last_release_threshold() == UINT64_MAX);
+  }
 }
 
 TEST(Divisor, DividesAnyIndex) {

@@ -23,6 +23,11 @@ inline bool owns_memory = false;
 /// Queues `body` for each thread.
 cudaError_t launch(std::function<void()> body, int blocks, int threads, cudaStream_t stream);
 
+/// Whether this thread has done anything that creates a context on the device, if it has none.
+bool has_needed_context(int device);
+/// How much memory the pool behind this thread's last allocation keeps at a synchronization.
+uint64_t last_release_threshold();
+
 // threads.cc
 
 struct Position {

@@ -10,6 +10,7 @@
 #include <set>
 #include <utility>
 
+#include "cuda/driver.h"
 #include "stand_in.h"
 
 namespace lowcast::stand_in {
@@ -46,9 +47,15 @@ std::map<cudaStream_t, int> devices_of_created_streams;
 std::set<cudaStream_t> capturing;
 std::string history;
 thread_local int current_device = 0;
+thread_local bool has_context = false;
+thread_local std::array<bool, kDevices.size()> needed_contexts{};
+thread_local uint64_t release_threshold = 0;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
+void use_context() { has_context = needed_contexts.at(current_device) = true; }
+
 Queue& queue_of(cudaStream_t stream) {
+  use_context();
   const auto created = devices_of_created_streams.find(stream);
   if (created != devices_of_created_streams.end() && created->second != current_device) {
     fault("a stream is used while another device is current");
@@ -70,15 +77,35 @@ void require_no_capture(const char* call) {
 }
 
 }  // namespace
+
+bool has_needed_context(int device) { return needed_contexts.at(device); }
+uint64_t last_release_threshold() { return release_threshold; }
+
 }  // namespace lowcast::stand_in
 
 using namespace lowcast::stand_in;
+
+// A context is its device's number plus one.
+
+void* lowcast::cuda::current_context() {
+  return std::bit_cast<void*>(has_context ? intptr_t{current_device} + 1 : 0);
+}
+
+void lowcast::cuda::set_current_context(void* context) noexcept {
+  has_context = context != nullptr;
+  current_device = has_context ? static_cast<int>(std::bit_cast<intptr_t>(context) - 1) : 0;
+}
 
 // NOLINTBEGIN(readability-identifier-naming)
 
 struct CUevent_st {
   Queue* queue = nullptr;
   int64_t count = 0;
+};
+
+struct CUmemPoolHandle_st {
+  int device = 0;
+  uint64_t release_threshold = 0;
 };
 
 struct CUgraph_st {
@@ -140,6 +167,7 @@ cudaError_t cudaGetDevice(int* device) {
 
 cudaError_t cudaSetDevice(int device) {
   current_device = device;
+  use_context();
   return cudaSuccess;
 }
 
@@ -167,9 +195,25 @@ cudaError_t cudaFree(void* data) {
   return cudaSuccess;
 }
 
-cudaError_t cudaMallocAsync(void** data, size_t bytes, cudaStream_t stream) {
+cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* properties) {
   const std::scoped_lock lock(mutex);
-  if (!capturing.contains(stream)) require_no_capture("cudaMallocAsync");
+  require_no_capture("cudaMemPoolCreate");
+  *pool = new CUmemPoolHandle_st{properties->location.id};
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, cudaMemPoolAttr /*attribute*/,
+                                    void* value) {
+  pool->release_threshold = *static_cast<const uint64_t*>(value);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t pool,
+                                    cudaStream_t stream) {
+  const std::scoped_lock lock(mutex);
+  if (!capturing.contains(stream)) require_no_capture("cudaMallocFromPoolAsync");
+  if (pool->device != current_device) fault("memory is taken from another device's pool");
+  release_threshold = pool->release_threshold;
   void* block = *data = allocate(bytes);
   if (block == nullptr) return cudaErrorMemoryAllocation;
   if (cudaGraph_t graph = queue_of(stream).graph) graph->memory[block] = {block, release};
@@ -239,6 +283,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  use_context();
   delete event;
   return cudaSuccess;
 }
@@ -253,6 +298,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const std::scoped_lock lock(mutex);
   require_no_capture("cudaEventQuery");
+  use_context();
   return event->queue->waited_for >= event->count ? cudaSuccess : cudaErrorNotReady;
 }
 
