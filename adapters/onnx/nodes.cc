@@ -112,7 +112,8 @@ class Ifmr final : public Node {
                  .search_start = attributes.get<float>("search_start"),
                  .search_end = attributes.get<float>("search_end"),
                  .search_step = attributes.get<float>("search_step"),
-                 .with_offset = attributes.flag("with_offset")} {}
+                 .with_offset = attributes.flag("with_offset"),
+                 .ascend_epsilon = true} {}
 
   std::vector<Description> outputs(const Description& data_min) const override {
     return {{kFloat, data_min.shape}, {kFloat, data_min.shape}};

@@ -80,9 +80,16 @@ std::string_view Arguments::text(const char* name, nb::handle value) const {
   return {bytes, static_cast<size_t>(size)};
 }
 
-std::optional<Rounding> Arguments::rounding(nb::handle value) const {
+Format Arguments::format(nb::handle value) const {
+  return choice("format", value,
+                [&](std::string_view text) { return parse_format_for(op_, text); });
+}
+
+std::optional<Rounding> Arguments::rounding(nb::handle value, nb::handle format) const {
   if (value.is_none()) return std::nullopt;
-  return choice("rounding", value, parse_rounding);
+  const Format parsed = this->format(format);
+  return choice("rounding", value,
+                [&](std::string_view text) { return parse_rounding_for(parsed, text); });
 }
 
 DType Arguments::dtype(nb::handle value, const char* name) const {

@@ -53,8 +53,8 @@ class Arguments {
   /// A sequence of integers, or a single one.
   Dims dims(const char* name, nb::handle value) const;
 
-  template <class Enum>
-  Enum choice(const char* name, nb::handle value, Enum (*parse)(std::string_view)) const {
+  template <class Parse>
+  auto choice(const char* name, nb::handle value, const Parse& parse) const {
     const std::string_view text = this->text(name, value);
     try {
       return parse(text);
@@ -63,8 +63,8 @@ class Arguments {
     }
   }
 
-  Format format(nb::handle value) const { return choice("format", value, parse_format); }
-  std::optional<Rounding> rounding(nb::handle value) const;
+  Format format(nb::handle value) const;
+  std::optional<Rounding> rounding(nb::handle value, nb::handle format) const;
   /// The type of a result, from a NumPy dtype.
   DType dtype(nb::handle value, const char* name = "dtype") const;
 

@@ -67,6 +67,15 @@ template <class Array>
 nb::tuple as_unsigned(const Array& tensor) {
   const nb::dlpack::dtype type = tensor.dtype();
   const std::vector<size_t> shape(tensor.shape_ptr(), tensor.shape_ptr() + tensor.ndim());
+  // Given a null pointer, NumPy would allocate an array and leave it uninitialised.
+  if (tensor.data() == nullptr && tensor.size() > 0) throw nb::value_error("it has no memory");
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    // In bytes, which NumPy counts, such a stride could wrap round to a small one.
+    const int64_t stride = tensor.stride(axis);
+    if (shape[axis] > 1 && tensor.size() > 0 && (stride > kMaxElements || stride < -kMaxElements)) {
+      throw nb::value_error("its strides reach over 2^48 elements");
+    }
+  }
   const nb::capsule owner = keep_alive(std::make_unique<Array>(tensor));
   const nb::dlpack::dtype bits{static_cast<uint8_t>(nb::dlpack::dtype_code::UInt),
                                static_cast<uint8_t>(type.bits * type.lanes), 1};

@@ -20,9 +20,9 @@ void translate_error(const std::exception_ptr& error, void* /*payload*/) {
   }
 }
 
-std::vector<std::string_view> format_names() {
+std::vector<std::string_view> format_names(std::string_view op) {
   std::vector<std::string_view> names;
-  for (const Format format : formats()) names.push_back(name(format));
+  for (const Format format : formats(op)) names.push_back(name(format));
   return names;
 }
 
@@ -51,7 +51,7 @@ void define_module(nb::module_& module) {
   bind_operators(module);
   bind_calibrator(module);
   module.def("from_dlpack", from_dlpack);
-  module.def("formats", format_names);
+  module.def("formats", format_names, nb::arg("op") = "");
   module.def("format_info", describe_format, nb::arg().none());
   module.def("set_num_threads", py_set_num_threads, nb::arg().none());
   module.def("get_num_threads", get_num_threads);

@@ -12,7 +12,7 @@ nb::object py_cast(handle x, handle format, handle rounding, handle saturate, ha
                    handle gpu) {
   Arguments arguments("cast", gpu);
   const TensorView input = arguments.input("x", x);
-  const CastOptions options{arguments.format(format), arguments.rounding(rounding),
+  const CastOptions options{arguments.format(format), arguments.rounding(rounding, format),
                             arguments.flag("saturate", saturate)};
   const Output codes =
       arguments.output("out", out, cast_spec(input.spec(), options), options.format);
@@ -146,7 +146,7 @@ nb::tuple py_mx_quant(handle x, handle format, handle axis, handle block_size, h
       .axis = arguments.small_integer("axis", axis),
       .block_size = arguments.integer("block_size", block_size),
       .scale_rule = arguments.choice("scale_rule", scale_rule, parse_mx_scale_rule),
-      .rounding = arguments.rounding(rounding)};
+      .rounding = arguments.rounding(rounding, format)};
   return run_scaled(arguments, input, options, out, mx_quant_spec, mx_quant);
 }
 
@@ -157,7 +157,7 @@ nb::tuple py_quant_max(handle x, handle scale, handle group_list, handle format,
   const TensorView input = arguments.input("x", x);
   const TensorView scales = arguments.input("scale", scale);
   const auto groups = arguments.optional_input("group_list", group_list);
-  const QuantMaxOptions options{arguments.format(format), arguments.rounding(rounding)};
+  const QuantMaxOptions options{arguments.format(format), arguments.rounding(rounding, format)};
   const QuantMaxSpec spec = groups ? grouped_quant_max_spec(input.spec(), groups->spec(), options)
                                    : quant_max_spec(input.spec(), options);
   const Output codes = arguments.output("out codes", out_codes, spec.codes, options.format);

@@ -15,7 +15,8 @@ struct BlockQuantOptions {
   /// The block's extents over the last two axes. Edge blocks may be partial.
   int64_t block_rows = 1;
   int64_t block_columns = 128;
-  /// Scales are rounded to this type before they are used. They are returned as Float32.
+  /// Scales are rounded to this type before they are used, but never down to 0. They are returned
+  /// as Float32.
   DType scale_dtype = DType::Float32;
   /// For HiFloat8, the magnitude that the largest value maps to. 0 means the format's limit.
   float dst_type_max = 0;

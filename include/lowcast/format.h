@@ -43,6 +43,8 @@ struct FormatInfo {
 };
 
 LOWCAST_API std::span<const Format> formats();
+/// Those that the operator of this name takes, such as "mx_quant". All, if it has no list.
+LOWCAST_API std::vector<Format> formats(std::string_view op);
 LOWCAST_API FormatInfo format_info(Format format);
 
 LOWCAST_API std::string_view name(Format format);
@@ -51,5 +53,9 @@ LOWCAST_API std::string_view name(Rounding rounding);
 /// The inverses of `name`. For an unknown name they throw an Error that lists the known ones.
 LOWCAST_API Format parse_format(std::string_view text);
 LOWCAST_API Rounding parse_rounding(std::string_view text);
+
+/// These take, and list in their errors, only an operator's formats or a format's roundings.
+LOWCAST_API Format parse_format_for(std::string_view op, std::string_view text);
+LOWCAST_API Rounding parse_rounding_for(Format format, std::string_view text);
 
 }  // namespace lowcast

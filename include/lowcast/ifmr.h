@@ -27,6 +27,9 @@ struct IfmrOptions {
   float search_step = 0.01F;
   bool with_offset = true;
   int bits = 8;  ///< 2 to 16.
+  /// Ascend's operator replaces a scale below float32's epsilon with 1, which makes such data 0.
+  /// Without this, only a scale of 0 is replaced.
+  bool ascend_epsilon = false;
 };
 
 /// The spec of the scale and of the offset: Float32, of shape [1].

@@ -39,7 +39,8 @@ struct MxQuantOptions {
 /// The scales are Float8E8M0, in x's shape with `axis` divided by the block size, rounded up.
 LOWCAST_API QuantizedSpec mx_quant_spec(const TensorSpec& x, const MxQuantOptions& options);
 
-/// codes = sat(x / scale). A block with a NaN or an Inf gets the scale NaN and codes 0.
+/// codes = sat(x / scale). A block with a NaN or an Inf gets the scale NaN and codes 0. Any other
+/// dequantizes to finite float32 values: where need be, its scale is lowered to Floor's greatest.
 LOWCAST_API void mx_quant(const Context& context, const TensorView& x,
                           const MxQuantOptions& options, const MutableQuantizedView& out);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <vector>
 
 #include "cpu/backend.h"
@@ -64,24 +65,30 @@ Losses losses_on_bins(const Runtime& runtime, std::span<const Bin> bins,
   return losses;
 }
 
+/// The kernel squares errors in float32. A power of two keeps them in range and changes no bit.
+float factor_for_squares(float amax) {
+  if (amax > 0x1p50F) return power_of_two(50 - std::ilogb(amax));
+  return amax < 0x1p-20F ? power_of_two(std::min(-std::ilogb(amax), kExponentBias)) : 1;
+}
+
 /// Proportional to the losses.
 Losses losses_on_data(const Runtime& runtime, const IfmrTask& task, float amax,
                       const Candidates& candidates) {
-  // The kernel squares errors in float32. A power of two keeps them in range and changes no bit.
-  const float shrink = amax > 0x1p50F ? power_of_two(50 - std::ilogb(amax)) : 1;
+  using Limits = std::numeric_limits<float>;
+  const float factor = factor_for_squares(amax);
   const int64_t count = std::ssize(candidates);
   Losses losses(Runtime::slice_count(task.size) * count, runtime.scratch);
 
   runtime.for_each_slice(task.size, [&](int64_t slice, Span span) {
     alignas(64) std::array<float, kTile> floats;
     span.for_each_tile(kTile, [&](Span tile) {
-      runtime.kernels->convert(task.data + tile.begin, tile.size(), {true, {shrink}},
+      runtime.kernels->convert(task.data + tile.begin, tile.size(), {true, {factor}},
                                /*stream=*/false, Sink::of(floats.data()));
       for (int64_t i = 0; i < count; ++i) {
-        Candidate shrunk = candidates[i];
-        shrunk.scale *= shrink;
+        Candidate scaled = candidates[i];
+        scaled.scale = std::clamp(scaled.scale * factor, Limits::denorm_min(), Limits::max());
         losses[slice * count + i] +=
-            runtime.kernels->quantization_loss(floats.data(), tile.size(), shrunk);
+            runtime.kernels->quantization_loss(floats.data(), tile.size(), scaled);
       }
     });
   });

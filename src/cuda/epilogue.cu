@@ -1,4 +1,6 @@
 // matmul_epilogue. A thread takes a pack of columns if the rows allow it, and else one element.
+#include <algorithm>
+
 #include "cuda/divisor.h"
 #include "cuda/elements.h"
 #include "cuda/launch.h"
@@ -22,16 +24,19 @@ struct Epilogue : Kernel<kThreads, 6> {
     if (row >= task.rows) return;
 
     Words<kWidth> sums = words(task.product, at);
+    auto values = std::bit_cast<Floats<kWidth>>(sums);
     if (task.integer_bias) {
       const Words<kWidth> bias = words(task.integer_bias, column);
-      each([&](int i) { sums[i] += bias[i]; });
+      each([&](int i) {
+        const int64_t sum = int64_t{static_cast<int32_t>(sums[i])} + static_cast<int32_t>(bias[i]);
+        values[i] = static_cast<float>(sum);
+        sums[i] = static_cast<uint32_t>(std::clamp<int64_t>(sum, INT32_MIN, INT32_MAX));
+      });
+    } else if (task.product.dtype == DType::Int32) {
+      each([&](int i) { values[i] = static_cast<float>(static_cast<int32_t>(sums[i])); });
     }
     if (task.out.dtype == DType::Int32) return store_integers(at, sums);
 
-    auto values = std::bit_cast<Floats<kWidth>>(sums);
-    if (task.product.dtype == DType::Int32) {
-      each([&](int i) { values[i] = static_cast<float>(static_cast<int32_t>(sums[i])); });
-    }
     const Words<kWidth> scales = words(task.scale, column);
     each([&](int i) { values[i] *= float_from(scales[i]); });
     if (task.row_scale) {

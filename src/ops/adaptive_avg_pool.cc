@@ -53,10 +53,6 @@ void run(const Call& call, const TensorView& x, Source zero_point, int64_t zero_
   output.commit();
 }
 
-bool is_byte_integer(const FormatRow& format) {
-  return format.family == Family::Integer && format.bits == 8;
-}
-
 /// An offset from dynamic_quant may lie far outside the codes' range. A zero point only decides
 /// which way a tie goes, so its parity can stand in for it.
 cpu::Scratch<float> parities_of(const Call& call, Source offsets, int64_t count) {
@@ -84,7 +80,6 @@ void adaptive_avg_pool2d(const Context& context, const TensorView& x, PoolSize o
 }
 
 TensorSpec adaptive_avg_pool2d_spec(const QuantizedView& x, PoolSize output_size) {
-  kCheck.format(x.quantization.format, is_byte_integer);
   const Dims shape = check_quantized(kCheck, x);
   const TensorSpec codes = pooled(x.codes.spec(), output_size);
 

@@ -2,6 +2,7 @@
 #include "lowcast/block_quant.h"
 
 #include <cmath>
+#include <limits>
 
 #include "lowcast/mx_quant.h"
 #include "ops/blocks.h"
@@ -12,6 +13,7 @@ namespace {
 
 constexpr Check kBlock("block_quant");
 constexpr Check kMx("mx_quant");
+constexpr float kGreatestFloat = std::numeric_limits<float>::max();
 
 QuantizedSpec spec_of(const Check& check, const TensorSpec& x, const FormatRow& format,
                       const Dims& block, DType scale_dtype) {
@@ -48,7 +50,24 @@ void run(const Check& check, const Context& context, const TensorView& x, Blocke
   scale.commit();
 }
 
-bool is_minifloat(const FormatRow& format) { return format.family == Family::Minifloat; }
+/// The greatest scale that stays finite when it is rounded to `dtype` and multiplied by `limit`.
+/// A float16 scale overflows far sooner, and then shows as Inf.
+float greatest_scale(float limit, DType dtype) {
+  float scale = std::min(kGreatestFloat / limit, kGreatestFloat);
+  if (!is_finite(scale * limit)) scale = std::nextafter(scale, 0.0F);
+  return dtype == DType::BFloat16 ? float_from(bits_of(scale) & 0xFFFF0000) : scale;
+}
+
+float least_scale(DType dtype) {
+  if (dtype == DType::Float32) return std::numeric_limits<float>::denorm_min();
+  return (dtype == DType::Float16 ? kFloat16 : kBFloat16).finite_value(1);
+}
+
+QuotientRule quotient_rule(const FormatRow& format, const BlockQuantOptions& options) {
+  const float limit = kBlock.limit(format, options.dst_type_max);
+  return {limit, std::min(options.max_scale, greatest_scale(limit, options.scale_dtype)),
+          options.scale_dtype, least_scale(options.scale_dtype)};
+}
 
 void check_ceil_variants(const MxQuantOptions& options) {
   for (const auto& [name, value] :
@@ -75,15 +94,32 @@ PowerRule power_rule(const FormatRow& format, const MxQuantOptions& options, DTy
   return {.least_amax_bits = bits_of(options.min_amax) & kMagnitudeMask,
           .rounds_amax = options.bfloat16_amax && input == DType::Float16 ? 1U : 0U,
           .amax_mask = options.bfloat16_amax ? 0xFFFF0000 : ~0U,
-          .factor = std::min(1 / limit, std::numeric_limits<float>::max()),
+          .factor = std::min(1 / limit, kGreatestFloat),
           .carry = kFractionMask};
+}
+
+/// The same rule, but for the blocks in which it would round an element up to 2^128.
+PowerRule kept_finite(PowerRule rule, const FormatRow& format, Rounding rounding) {
+  // What stands for 2^128 under the greatest scale. A lesser scale has finer steps there.
+  const double overflow = std::ldexp(1.0, 255 - static_cast<int>(rule.code(kInfBits - 1)));
+  if (overflow > format.max) return rule;
+  const Minifloat& codec = format.minifloat;
+  const double below = codec.finite_value(
+      codec.encode(static_cast<float>(overflow), Rounding::Rint, /*saturate=*/true) - 1);
+  const auto bits_for = [&](double value) {
+    return bits_of(static_cast<float>(value / overflow * 0x1p128));
+  };
+  rule.overflowing_bits =
+      rounding == Rounding::Floor ? bits_for(below) + 1 : bits_for((below + overflow) / 2);
+  rule.headroom = std::ilogb(format.max);
+  return rule;
 }
 
 }  // namespace
 
 QuantizedSpec block_quant_spec(const TensorSpec& x, const BlockQuantOptions& options) {
   kBlock.rank("x", x.shape, 2, kMaxRank);
-  const FormatRow& format = kBlock.format(options.format, is_dynamic);
+  const FormatRow& format = kBlock.format(options.format);
   if (options.block_rows < 1 || options.block_columns < 1) {
     kBlock.fail("block must have positive extents, not ",
                 Dims{options.block_rows, options.block_columns});
@@ -107,14 +143,12 @@ void block_quant(const Context& context, const TensorView& x, const BlockQuantOp
   run(kBlock, context, x,
       {extent_of(x.shape, 0, rows_axis), x.shape[rows_axis], x.shape.back(), options.block_rows,
        options.block_columns},
-      QuotientRule{kBlock.limit(format, options.dst_type_max), options.max_scale,
-                   options.scale_dtype},
-      Encoding::sat(format, format.default_rounding()), out);
+      quotient_rule(format, options), Encoding::sat(format, format.default_rounding()), out);
 }
 
 QuantizedSpec mx_quant_spec(const TensorSpec& x, const MxQuantOptions& options) {
   kMx.rank("x", x.shape, 1, kMaxRank);
-  const FormatRow& format = kMx.format(options.format, is_minifloat);
+  const FormatRow& format = kMx.format(options.format);
   kMx.rounding(format, options.rounding);
   if (options.block_size < 1) kMx.fail("block_size must be positive, not ", options.block_size);
   if (options.scale_rule > MxScaleRule::Even) {
@@ -138,8 +172,9 @@ void mx_quant(const Context& context, const TensorView& x, const MxQuantOptions&
   const BlockedMatrices shape =
       inner == 1 ? BlockedMatrices{1, outer, x.shape[axis], 1, options.block_size}
                  : BlockedMatrices{outer, x.shape[axis], inner, options.block_size, 1};
-  run(kMx, context, x, shape, power_rule(format, options, x.dtype),
-      Encoding::sat(format, kMx.rounding(format, options.rounding)), out);
+  const Rounding rounding = kMx.rounding(format, options.rounding);
+  run(kMx, context, x, shape, kept_finite(power_rule(format, options, x.dtype), format, rounding),
+      Encoding::sat(format, rounding), out);
 }
 
 }  // namespace lowcast

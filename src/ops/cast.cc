@@ -10,7 +10,7 @@ constexpr Check kCast("cast");
 constexpr Check kDecode("decode");
 
 Encoding encoding_of(const CastOptions& options) {
-  const FormatRow& format = kCast.format(options.format, is_encodable);
+  const FormatRow& format = kCast.format(options.format);
   return Encoding::cast(format, kCast.rounding(format, options.rounding), options.saturate);
 }
 

@@ -4,7 +4,8 @@
 #include <array>
 #include <cstdlib>
 #include <utility>
-#include <vector>
+
+#include "ops/operator_formats.h"
 
 namespace lowcast {
 namespace {
@@ -43,12 +44,13 @@ bool has_distinct_elements(const TensorView& view) {
   if (view.size() == 0) return true;
   std::array<std::pair<int64_t, int64_t>, kMaxRank> axes{};
   for (int axis = 0; axis < view.rank(); ++axis) {
-    axes[axis] = {std::abs(view.strides[axis]), view.shape[axis]};
+    // The stride of an axis with one element is unchecked, and may have no absolute value.
+    if (view.shape[axis] > 1) axes[axis] = {std::abs(view.strides[axis]), view.shape[axis]};
   }
   std::sort(axes.begin(), axes.end());
   int64_t reach = 0;
   for (const auto& [stride, extent] : axes) {
-    if (extent <= 1) continue;
+    if (extent == 0) continue;
     if (stride <= reach) return false;
     reach += (extent - 1) * stride;
   }
@@ -92,17 +94,8 @@ const FormatRow& Check::format(Format format) const {
   if (static_cast<size_t>(format) >= table::kRows.size()) {
     fail("there is no format number ", static_cast<int>(format));
   }
-  return row_of(format);
-}
-
-const FormatRow& Check::format(Format format, bool (*accepts)(const FormatRow&)) const {
-  const FormatRow& row = this->format(format);
-  if (accepts(row)) return row;
-  std::vector<Format> accepted;
-  for (const FormatRow& other : table::kRows) {
-    if (accepts(other)) accepted.push_back(other.format);
-  }
-  fail("format must be ", alternatives(accepted), ", not ", format);
+  if (takes_format(op_, row_of(format))) return row_of(format);
+  fail("format must be ", alternatives(formats(op_)), ", not ", format);
 }
 
 Rounding Check::rounding(const FormatRow& format, std::optional<Rounding> rounding) const {

@@ -40,9 +40,8 @@ class Check {
   void shape(std::string_view name, const Dims& shape) const;
   void rank(std::string_view name, const Dims& shape, int least, int most) const;
 
+  /// One that the operator takes, by the table in operator_formats.cc.
   const FormatRow& format(Format format) const;
-  /// A format of which `accepts` is true.
-  const FormatRow& format(Format format, bool (*accepts)(const FormatRow&)) const;
   /// The given rounding, if the format takes it; the format's default if none is given.
   Rounding rounding(const FormatRow& format, std::optional<Rounding> rounding) const;
 

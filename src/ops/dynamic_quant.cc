@@ -63,7 +63,7 @@ QuantizedSpec dynamic_quant_spec(const TensorSpec& x, const DynamicQuantOptions&
   }
   check_smoothing(x.shape, options);
 
-  const FormatRow& format = kCheck.format(options.format, is_dynamic);
+  const FormatRow& format = kCheck.format(options.format);
   kCheck.limit(format, options.dst_type_max);
   QuantizedSpec spec{options.format, Granularity::per_tensor(),
                      kCheck.codes_for(format, x.shape, Layout::RowMajor)};

@@ -36,7 +36,12 @@ IfmrSearch search_of(const IfmrOptions& options) {
     kCheck.fail("search_step ", step, " gives ", count, " candidates from ", start, " to ", end,
                 ", and the limit is ", kMaxCandidates);
   }
-  return {start, step, static_cast<int>(count), options.bits, options.with_offset};
+  return {start,
+          step,
+          static_cast<int>(count),
+          options.bits,
+          options.with_offset,
+          options.ascend_epsilon};
 }
 
 int64_t rank_of(double percentile, int64_t size) {

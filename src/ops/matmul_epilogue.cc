@@ -1,5 +1,6 @@
 #include "lowcast/matmul_epilogue.h"
 
+#include <atomic>
 #include <utility>
 
 #include "ops/float_parameters.h"
@@ -45,6 +46,32 @@ void check_operands(const TensorView& product, int64_t rows, const MatmulEpilogu
   }
 }
 
+/// It has no branch, so it vectorises.
+bool any_sum_overflows(Source a, Source b, int64_t count) {
+  uint32_t flipped_signs = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const auto x = load_unaligned<uint32_t>(a.data, i);
+    const auto y = load_unaligned<uint32_t>(b.data, i);
+    flipped_signs |= (x ^ (x + y)) & (y ^ (x + y));
+  }
+  return (flipped_signs & kSignBit) != 0;
+}
+
+void check_sums_fit(const Call& call, Source product, Source bias, int64_t rows, int64_t columns) {
+  std::atomic<bool> overflows{false};
+  call.runtime().split(rows, 1, rows * columns, [&](cpu::Span some) {
+    for (int64_t row = some.begin; row < some.end; ++row) {
+      if (any_sum_overflows(product + row * columns, bias, columns)) overflows = true;
+    }
+  });
+  for (int64_t i = 0; overflows && i < rows * columns; ++i) {
+    const int64_t sum = product.integer(i) + bias.integer(i % columns);
+    if (std::in_range<int32_t>(sum)) continue;
+    kCheck.fail("element ", i, " of the product plus its bias is ", sum,
+                ", which does not fit int32; ask for a float dtype");
+  }
+}
+
 }  // namespace
 
 TensorSpec matmul_epilogue_spec(const TensorSpec& product, DType dtype) {
@@ -73,6 +100,9 @@ void matmul_epilogue(const Context& context, const TensorView& product,
   const int64_t row_scales = pertoken_scale ? pertoken_scale->size() : 1;
   const DenseInput input(call, product);
   const DenseInput integer_bias(call, bias_is_integer ? bias : std::nullopt);
+  if (bias_is_integer && out.dtype == DType::Int32 && call.memory() == Memory::Host) {
+    check_sums_fit(call, input.source(), integer_bias.source(), leading.product(), columns);
+  }
   const FloatParameters scales(call, scale, columns);
   const FloatParameters row_scale(call, pertoken_scale, row_scales);
   const FloatParameters addend(call, bias && !bias_is_integer ? bias : offset, columns);

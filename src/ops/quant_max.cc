@@ -9,12 +9,8 @@ namespace {
 constexpr Check kSingle("quant_max");
 constexpr Check kGrouped("grouped_quant_max");
 
-bool is_float8(const FormatRow& format) {
-  return is_dynamic(format) && format.family != Family::Integer;
-}
-
 Encoding encoding_of(const Check& check, const QuantMaxOptions& options) {
-  const FormatRow& format = check.format(options.format, is_float8);
+  const FormatRow& format = check.format(options.format);
   return Encoding::sat(format, check.rounding(format, options.rounding));
 }
 

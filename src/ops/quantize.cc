@@ -68,7 +68,7 @@ Call squared_error_call(const Context& context, const TensorView& x, const Quant
 TensorSpec quantize_spec(const TensorSpec& x, Format format) {
   kQuantize.float_input("x", x.dtype);
   kQuantize.shape("x", x.shape);
-  return kQuantize.codes_for(kQuantize.format(format, is_encodable), x.shape, x.layout);
+  return kQuantize.codes_for(kQuantize.format(format), x.shape, x.layout);
 }
 
 void quantize(const Context& context, const TensorView& x, const Quantization& quantization,
@@ -97,7 +97,7 @@ QuantizedSpec empty_quantized_spec(const Dims& shape, const Quantization& quanti
                                    Layout layout) {
   kEmpty.shape("the tensor", shape);
   if (layout == Layout::ChannelsLast) kEmpty.rank("a channels-last tensor", shape, 3, 5);
-  const FormatRow& format = kEmpty.format(quantization.format, is_encodable);
+  const FormatRow& format = kEmpty.format(quantization.format);
   check_quantization(kEmpty, shape, quantization);
   check_values(kEmpty, Call({}), quantization);
 

@@ -57,7 +57,7 @@ class DenseShift {
 TensorSpec codes_of(const Check& check, const TensorSpec& x, Format format) {
   check.float_input("x", x.dtype);
   check.shape("x", x.shape);
-  return check.codes_for(check.format(format, is_encodable), x.shape, x.layout);
+  return check.codes_for(check.format(format), x.shape, x.layout);
 }
 
 Encoding sat_of(Format format) {

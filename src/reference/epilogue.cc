@@ -10,10 +10,9 @@ float s9(float value) {
   return is_nan(value) ? 0 : std::clamp(std::nearbyint(value), kLeastS9, kGreatestS9);
 }
 
-int32_t biased_product(const EpilogueTask& task, int64_t i) {
-  auto sum = load_unaligned<uint32_t>(task.product.data, i);
-  if (task.integer_bias) sum += load_unaligned<uint32_t>(task.integer_bias.data, i % task.columns);
-  return static_cast<int32_t>(sum);
+int64_t biased_product(const EpilogueTask& task, int64_t i) {
+  const int64_t bias = task.integer_bias ? task.integer_bias.integer(i % task.columns) : 0;
+  return task.product.integer(i) + bias;
 }
 
 }  // namespace
@@ -21,7 +20,7 @@ int32_t biased_product(const EpilogueTask& task, int64_t i) {
 void run(const EpilogueTask& task) {
   for (int64_t i = 0; i < task.rows * task.columns; ++i) {
     if (task.out.dtype == DType::Int32) {
-      store_unaligned(task.out.data, i, biased_product(task, i));
+      store_unaligned(task.out.data, i, static_cast<int32_t>(biased_product(task, i)));
       continue;
     }
     const int64_t column = i % task.columns;

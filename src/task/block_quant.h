@@ -34,10 +34,12 @@ struct QuotientRule {
   float limit;
   float max_scale;
   DType scale_dtype;  ///< What the scale is then rounded to.
+  float least_scale;  ///< That type's least positive value. Only a scale of 0 may be below it.
 
   constexpr float unrounded_scale(float amax) const {
     const float scale = canonical(amax / limit);
-    return scale > max_scale && scale < kInf ? max_scale : scale;
+    const float capped = scale > max_scale && scale < kInf ? max_scale : scale;
+    return capped > 0 && capped < least_scale ? least_scale : capped;
   }
 };
 
@@ -51,7 +53,12 @@ struct PowerRule {
   float factor = 1;
   uint32_t carry = 0;
   int32_t bias = 0;
+  /// From this amax on, an element could round up to 2^128. The code then stays `headroom` below
+  /// the greatest, so that the format's limit is finite.
+  uint32_t overflowing_bits = kInfBits;
+  int32_t headroom = 0;
 
+  static constexpr int32_t kGreatestCode = 254;
   static constexpr uint32_t kNaNCode = 0xFF;
 
   constexpr uint32_t code(uint32_t amax_bits) const {
@@ -61,7 +68,9 @@ struct PowerRule {
     // The bits of a denormal power of two are a single one, and it is not rounded up.
     const uint32_t carried = (bits & (bits - 1)) == 0 ? bits : bits + carry;
     const int32_t exponent = static_cast<int32_t>(carried >> kFractionBits) - bias;
-    return amax_bits >= kInfBits ? kNaNCode : std::min(std::max(exponent, 0), 254);
+    const int32_t lowered = amax_bits >= overflowing_bits ? headroom : 0;
+    const int32_t finite = std::min(std::max(exponent, 0), kGreatestCode - lowered);
+    return amax_bits >= kInfBits ? kNaNCode : finite;
   }
 
   /// 2^(127 - code). NaN makes every element's code 0.

@@ -11,7 +11,7 @@ namespace lowcast {
 inline constexpr float kLeastS9 = -256;
 inline constexpr float kGreatestS9 = 255;
 
-/// All but the scale are optional.
+/// All but the scale are optional. On the host, the sums of an Int32 result are known to fit.
 struct EpilogueTask {
   Source product;  ///< Int32 or Float32.
   int64_t rows;

@@ -43,6 +43,7 @@ struct IfmrSearch {
   int count;
   int bits;
   bool with_offset;
+  bool ascend_epsilon = false;
 
   Candidate candidate(const ClipRange& range, int index) const {
     const double lo = std::min(range.lo, 0.0);
@@ -54,9 +55,12 @@ struct IfmrSearch {
     const auto half = static_cast<float>(1 << (bits - 1));
     const double exact = with_offset ? float32_step(clip - lo) / (2 * half - 1) : clip / (half - 1);
     float scale = std::min(static_cast<float>(exact), std::numeric_limits<float>::max());
-    if (scale < std::numeric_limits<float>::epsilon()) scale = 1;
+    if (scale == 0 || (ascend_epsilon && scale < std::numeric_limits<float>::epsilon())) scale = 1;
 
-    const float offset = with_offset ? -std::nearbyint(static_cast<float>(lo / scale)) - half : 0;
+    // A denormal scale can be rounded so far down that the codes would no longer reach 0.
+    const float below_zero =
+        std::min(-std::nearbyint(static_cast<float>(lo / scale)), 2 * half - 1);
+    const float offset = with_offset ? below_zero - half : 0;
     return {scale, offset, -half - offset, half - 1 - offset};
   }
 };

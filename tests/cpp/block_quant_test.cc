@@ -90,8 +90,15 @@ TEST(BlockQuant, AnyThreadCountAndStreamedOutput) {
 }
 
 TEST(BlockQuant, AZeroScaleGivesZeroCodes) {
-  const Array x{Float32, {1, 4}, {-0.0, 0, 1e-9, -1e-9}};
+  const Array x{Float32, {1, 4}, {-0.0, 0, 1e-44, -1e-44}};
   EXPECT_TRUE(yields(block_quant_of(x, {Format::Float8E4M3FN, 1, 2, Float16}), {{0}, {0}}));
+}
+
+TEST(BlockQuant, ANarrowScaleIsNeverRoundedToZero) {
+  for (const auto& [dtype, least] : {std::pair{Float16, 0x1p-24}, {BFloat16, 0x1p-133}}) {
+    const Array x{Float32, {1, 2}, {40 * least, -3 * least}};
+    EXPECT_TRUE(yields(block_quant_of(x, {Format::Int8, 1, 2, dtype}), {{40, -3}, {least}}));
+  }
 }
 
 TEST(BlockQuant, MaxScaleCapsOnlyFiniteScales) {
@@ -161,7 +168,8 @@ TEST(MxQuant, AscendsVariantsOfCeil) {
   // 4.03 lies between the bfloat16s 4 and 4.03125.
   scales_are(floats({4.03, 1}), {.dst_type_max = 4, .bfloat16_amax = true}, 127);
   scales_are({Float16, {2}, {4.03, 1}}, {.dst_type_max = 4, .bfloat16_amax = true}, 128);
-  scales_are(floats({3e38, 1}), {.dst_type_max = 1e-3F}, 254);
+  scales_are(floats({2e38, 1}), {.dst_type_max = 1e-3F}, 254);
+  scales_are(floats({3e38, 1}), {.dst_type_max = 1e-3F}, 252);
 }
 
 TEST(MxQuant, RefusesBadOptions) {

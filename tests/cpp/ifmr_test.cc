@@ -66,7 +66,7 @@ TEST(Ifmr, TellsCloseCandidatesApart) {
 
 TEST(Ifmr, DataOfAnyMagnitude) {
   for (const DType dtype : {Float32, BFloat16}) {
-    for (const double limit : {1e-42, 1e-20, 1e-4, 1e15, 1e20, 3.3e38}) {
+    for (const double limit : {1e-42, 1e-38, 1e-20, 1e-4, 1e15, 1e20, 3.3e38}) {
       const Array data = uniform(dtype, {1000}, -limit, limit);
       for (const int bits : {2, 8, 12}) {
         EXPECT_TRUE(agrees(ifmr_of(data, {.bits = bits})));
@@ -74,6 +74,18 @@ TEST(Ifmr, DataOfAnyMagnitude) {
       }
     }
   }
+}
+
+TEST(Ifmr, OnlyAscendsRuleReplacesATinyScale) {
+  const Array data = floats({-55 * 0x1p-30, 200 * 0x1p-30});
+  IfmrOptions options = no_search(1);
+  EXPECT_TRUE(yields(ifmr_of(data, options), {{0x1p-30}, {55 - 128}}));
+  options.ascend_epsilon = true;
+  EXPECT_TRUE(yields(ifmr_of(data, options), {{1}, {-128}}));
+}
+
+TEST(Ifmr, TheOffsetOfADenormalScaleFitsItsBits) {
+  EXPECT_TRUE(yields(ifmr_of(floats({-300 * 0x1p-149}), no_search(1)), {{0x1p-149}, {127}}));
 }
 
 TEST(Ifmr, EveryFiniteHalfValue) {

@@ -11,11 +11,24 @@ TEST(MatmulEpilogue, ScalesByColumnAndRowAndThenAddsAFloatBias) {
   EXPECT_TRUE(yields(epilogue_of(product, epilogue), {{1.5, 20, -2.5, -40, 5.5, 60, -6.5, -80}}));
 }
 
-TEST(MatmulEpilogue, AddsAnIntegerBiasFirstAndWraps) {
-  const Array product = int32s({1, INT32_MAX});
-  const Epilogue epilogue{.scale = floats({2}), .bias = int32s({4, 1})};
-  EXPECT_TRUE(yields(epilogue_of(product, epilogue), {{10, -0x1p32}}));
-  EXPECT_TRUE(yields(epilogue_of(product, epilogue, Int32), {{5, INT32_MIN}}));
+TEST(MatmulEpilogue, AddsAnIntegerBiasExactlyBeforeItRounds) {
+  const Array product = int32s({1, INT32_MAX, INT32_MIN, 0x1p24 + 1, INT32_MAX});
+  const Epilogue epilogue{.scale = floats({2}), .bias = int32s({4, 1, INT32_MIN, -0x1p24, 258})};
+  EXPECT_TRUE(yields(epilogue_of(product, epilogue), {{10, 0x1p32, -0x1p33, 2, 0x1p32 + 512}}));
+  EXPECT_TRUE(yields(epilogue_of(product, epilogue, Int8), {{10, 127, -128, 2, 127}}));
+  const Epilogue any{.scale = floats({1}), .bias = random_bits(Int32, {1001})};
+  EXPECT_TRUE(agrees(epilogue_of(random_bits(Int32, {9, 1001}), any)));
+}
+
+TEST(MatmulEpilogue, RefusesAnInt32ResultThatDoesNotFit) {
+  const Array product{Int32, {2, 2}, {1, 1, INT32_MIN + 1, INT32_MAX - 1}};
+  const auto with = [&](const Array& bias) {
+    return epilogue_of(product, {.scale = floats({1}), .bias = bias}, Int32);
+  };
+  EXPECT_TRUE(yields(with(int32s({-1, 1})), {{0, 2, INT32_MIN, INT32_MAX}}));
+  EXPECT_TRUE(
+      refuses(with(int32s({0, 2})), "element 3 of the product plus its bias is 2147483648"));
+  EXPECT_TRUE(refuses(with(int32s({-2, 0})), "is -2147483649, which does not fit int32"));
 }
 
 TEST(MatmulEpilogue, Int8RoundsAndClampsBothTermsToNineBits) {

@@ -350,13 +350,31 @@ TEST(Pooling, WindowsOfEachSize) {
   }
 }
 
+TEST(Epilogue, ClampsAnInt32ResultThatDoesNotFit) {
+  const Array extremes = int32s({INT32_MAX, INT32_MIN});
+  const Epilogue epilogue{.scale = floats({1}), .bias = extremes};
+  EXPECT_TRUE(same_bytes(run_on_gpu(epilogue_of(extremes, epilogue, Int32)), {extremes}));
+}
+
+TEST(BlockScales, AtTheEndsOfTheirRange) {
+  const Array tiny(Float16, {2, 64}, {1e-5, -3e-6});
+  expect_agreement(block_quant_of(tiny, {.scale_dtype = Float16}));
+  const Array huge(Float32, {2, 64}, {3.4e38, -3.4e38, 1e37});
+  for (const MxScaleRule rule : {MxScaleRule::Ceil, MxScaleRule::Even}) {
+    expect_agreement(mx_quant_of(huge, {.scale_rule = rule}));
+  }
+}
+
 TEST(Epilogue, EachResultType) {
   for (const int64_t columns : {40, 37}) {
     const Array product = whole_numbers(Int32, {2, 33, columns}, -9000, 9000);
     const Array scale = uniform(BFloat16, {columns}, 0.001, 0.1);
     const Array integers = random_bits(Int32, {columns});
     const Array addends = uniform(Float32, {columns}, -300, 300);
-    expect_agreement(epilogue_of(product, {.scale = scale, .bias = integers}, Int32));
+    expect_agreement(epilogue_of(
+        product, {.scale = scale, .bias = whole_numbers(Int32, {columns}, -2e9, 2e9)}, Int32));
+    expect_agreement(
+        epilogue_of(random_bits(Int32, {33, columns}), {.scale = scale, .bias = integers}));
     expect_agreement(epilogue_of(product, {.scale = scale, .offset = addends}, Int8));
     for (const DType dtype : kOutputTypes) {
       expect_agreement(epilogue_of(product, {scale, uniform(Float32, {33}, 1, 2), addends}, dtype));

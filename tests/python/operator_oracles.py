@@ -102,9 +102,9 @@ def ifmr_candidates(
     else:
         scales = _step(factors * max(abs(low), abs(high))) / (half - 1)
     scales = np.minimum(scales, np.finfo(F).max).astype(F)
-    scales[scales < np.finfo(F).eps] = 1
+    scales[scales == 0] = 1
     offsets = -np.rint((low / scales).astype(F)) - half if with_offset else np.zeros_like(scales)
-    return list(zip(scales, offsets, strict=True))
+    return list(zip(scales, np.minimum(offsets, half - 1), strict=True))
 
 
 @np.errstate(over="ignore")

@@ -46,7 +46,8 @@ def test_block_quant_follows_its_formula(target, dtype, format, block, scale_dty
     x = wide_ranging((2, 37, 300), dtype)
     block = (1, *block)
     scale = block_amax(x, block) / np.float32(format_oracles.LIMITS[format][1])
-    scale = scale.astype(scale_dtype).astype(np.float32)
+    least = np.float32(ml_dtypes.finfo(scale_dtype).smallest_subnormal)
+    scale = np.where(scale > 0, np.maximum(scale.astype(scale_dtype).astype(np.float32), least), 0)
     each = spread(scale, block, x.shape)
     with np.errstate(all="ignore"):
         codes = format_oracles.sat(np.where(each == 0, 0, x.astype(np.float32) / each), format)
@@ -55,6 +56,21 @@ def test_block_quant_follows_its_formula(target, dtype, format, block, scale_dty
     assert_same_bits(q, (codes, scale))
     assert (q.block, q.qscheme, q.axis) == (block, "per_block_affine", None)
     assert_same_bits(q.dequantize(), format_oracles.decode(codes, format) * each)
+
+
+def test_a_tiny_float16_row_gets_the_least_float16_scale(target):
+    x = np.float16([np.linspace(-1e-5, 1e-5, 128), np.zeros(128)])
+    q = lowcast.block_quant(x, "float8_e4m3fn", scale_dtype="float16")
+    assert q.scale.ravel().tolist() == [2.0**-24, 0]
+    np.testing.assert_allclose(q.dequantize(), x, rtol=2.0**-4)
+
+
+@pytest.mark.parametrize("format", DYNAMIC_FORMATS)
+@pytest.mark.parametrize("scale_dtype", ["float32", "bfloat16"])
+def test_block_quant_keeps_the_greatest_floats_finite(target, format, scale_dtype):
+    x = np.float32([[1, -1]]) * np.finfo(np.float32).max
+    q = lowcast.block_quant(x, format, scale_dtype=scale_dtype)
+    np.testing.assert_allclose(q.dequantize(), x, rtol=0.01)
 
 
 def test_a_partial_block_has_a_scale_of_its_own():
@@ -85,7 +101,11 @@ def mx_scale_codes(amax, format, rule):
         bits = amax.view(np.uint32).astype(np.int64)
         rounds_up = (rule == "even") & (bits & 0x7FFFFF >= 0x600000)
         code = np.maximum((bits >> 23) + rounds_up - MX_EXPONENTS[format], 0)
-    return np.where(np.isfinite(amax), np.minimum(code, 254), 255).astype(np.uint8)
+    code = np.minimum(code, 254).astype(np.int32)
+    top = format_oracles.sat(np.stack([amax * np.ldexp(np.float32(1), 127 - code)] * 2, -1), format)
+    overflows = np.isinf(np.ldexp(format_oracles.decode(top, format)[..., 0], code - 127))
+    code = np.where(overflows, 254 - MX_EXPONENTS[format], code)
+    return np.where(np.isfinite(amax), code, 255).astype(np.uint8)
 
 
 def check_mx(x, format, axis, size, rule):
@@ -132,6 +152,16 @@ def test_mx_blocks_of_zeros_and_with_a_nan_or_an_inf(target):
     assert q.scale.view(np.uint8).ravel().tolist() == [0, 255, 255, 0]
     assert not q.codes[:3].view(np.uint8).any()
     np.testing.assert_array_equal(q.dequantize(), [[0, 0], [np.nan] * 2, [np.nan] * 2, x[3]])
+
+
+@pytest.mark.parametrize("format", MX_EXPONENTS)
+@pytest.mark.parametrize("rule", ["floor", "ceil", "even"])
+def test_mx_quant_keeps_the_greatest_floats_finite(target, format, rule):
+    top_binade = np.linspace(2.0**127, np.finfo(np.float32).max, 1025).astype(np.float32)
+    x = np.append(top_binade, np.float32(3.4e38))[:, None] * np.float32([1, -1])
+    for rounding in lowcast.format_info(format).roundings:
+        q = lowcast.mx_quant(x, format, scale_rule=rule, rounding=rounding)
+        np.testing.assert_allclose(q.dequantize(), x, rtol=0.5 if rounding == "floor" else 0.25)
 
 
 def test_mx_rounding_applies_to_the_elements():

@@ -1,11 +1,15 @@
 """A bad argument raises ValueError or TypeError, naming the operator, argument and value."""
 
+import functools
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import lowcast
+import lowcast.torch as lt
 from operator_calls import ALL
 from support import normal
 
@@ -236,6 +240,49 @@ def test_the_message_names_the_cause(operator, arguments, error, words):
         getattr(lowcast, operator)(**arguments)
     reason = str(raised.value).removeprefix(f"{operator}: ")
     assert [word for word in words.split() if word not in reason] == []
+
+
+def is_accepted(call, name):
+    try:
+        call(name)
+    except ValueError as error:
+        return not re.search("(format|rounding for \\w+) must be", str(error))
+    return True
+
+
+def listed_for_an_unknown_name(call):
+    with pytest.raises(ValueError, match="not 'fp8'") as raised:
+        call("fp8")
+    return re.split(", | or ", re.search("must be (?:one of )?(.*), not", str(raised.value))[1])
+
+
+WITH_FORMAT = {
+    "cast": lambda library, x, format: library.cast(x, format),
+    "quantize": lambda library, x, format: library.quantize(x, format, 1),
+    "dynamic_quant": lambda library, x, format: library.dynamic_quant(x, format),
+    "block_quant": lambda library, x, format: library.block_quant(x, format),
+    "mx_quant": lambda library, x, format: library.mx_quant(x, format),
+    "quant_max": lambda library, x, format: library.quant_max(x, 1, format),
+    "grouped_quant_max": lambda library, x, format: library.grouped_quant_max(x, [1], [4], format),
+}
+
+
+@pytest.mark.parametrize("operator", WITH_FORMAT)
+def test_an_unknown_format_lists_those_that_the_operator_takes(operator):
+    on_numpy = functools.partial(WITH_FORMAT[operator], lowcast, X)
+    taken = [format for format in lowcast.formats() if is_accepted(on_numpy, format)]
+    assert listed_for_an_unknown_name(on_numpy) == taken != lowcast.formats()
+    for device in ("cpu", "meta"):
+        x = torch.ones(X.shape, device=device)
+        assert listed_for_an_unknown_name(functools.partial(WITH_FORMAT[operator], lt, x)) == taken
+
+
+@pytest.mark.parametrize("format", ["int8", "hifloat8", "float4_e2m1fn"])
+def test_an_unknown_rounding_lists_those_of_the_format(format):
+    taken = list(lowcast.format_info(format).roundings)
+    assert listed_for_an_unknown_name(lambda name: lowcast.cast(X, format, rounding=name)) == taken
+    x = torch.from_numpy(X)
+    assert listed_for_an_unknown_name(lambda name: lt.cast(x, format, rounding=name)) == taken
 
 
 @pytest.mark.parametrize(

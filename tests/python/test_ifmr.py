@@ -129,6 +129,23 @@ def test_the_result_feeds_quantize():
     assert noise == pytest.approx(oracle.ifmr_loss(x, scale[0], offset[0]), rel=1e-6)
 
 
+@pytest.mark.parametrize("power", [-20, -70, -110])
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lowcast.ifmr,
+        *(
+            lambda x, method=method: lowcast.Calibrator(method).update(x).result()
+            for method in ("ifmr", "minmax", "percentile")
+        ),
+    ],
+)
+def test_tiny_data_gets_the_codes_that_ordinary_data_does(target, choose, power):
+    x, factor = normal(1000), np.float32(2.0**power)
+    scale, offset = choose(x)
+    assert_same_bits(choose(x * factor), (scale * factor, offset))
+
+
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize("special", [np.nan, -np.nan, np.inf, -np.inf])
 def test_non_finite_data_is_refused(special, dtype):

@@ -298,6 +298,12 @@ def test_ifmr(way, data, with_offset):
     )
 
 
+def test_ifmr_keeps_ascends_scale_of_1_for_tiny_data(way):
+    arrays = ifmr_inputs(normal(1000) * np.float32(1e-6))
+    result = way(*one_node("NPUIfmr", arrays, opset=13, with_offset=1, **IFMR))
+    assert_same_bits(result, (np.float32([1]), np.float32([-128])))
+
+
 def test_lowered_ifmr_gives_nan_for_data_that_the_library_refuses():
     arrays = ifmr_inputs(np.float32([1, 2, 3]))
     arrays[0][1] = INF

@@ -137,6 +137,14 @@ def test_matmul_epilogue():
     assert codes.equal(saturated(((product + product[1]) * 0.001).round() + 5))
 
 
+def test_a_bias_may_carry_an_int32_sum_past_its_limit():
+    product, bias = torch.randint(-(2**31), 2**31, (2, 999), dtype=torch.int32)
+    product[:2], bias[:2] = torch.tensor([2**31 - 1, -(2**31)]), torch.tensor([1, -1])
+    assert lt.matmul_epilogue(product, 1, bias=bias).equal((product.long() + bias).float())
+    with pytest.raises(ValueError, match="is 2147483648, which does not fit int32"):
+        lt.matmul_epilogue(product, 1, bias=bias, dtype=torch.int32)
+
+
 @pytest.mark.parametrize("zero_point", [None, 3, [1, -2, 5]])
 def test_pooling_of_codes(zero_point):
     zeros = torch.tensor(zero_point or 0).reshape(-1, 1, 1)

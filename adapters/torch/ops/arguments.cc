@@ -107,9 +107,14 @@ void Arguments::fail_type(const std::string& reason) const {
   throw DTypeError(c10::str(op_, ": ", reason));
 }
 
-std::optional<Rounding> Arguments::rounding(OptionalText text) const {
+Format Arguments::format(std::string_view text) const {
+  return choice(text, [&](std::string_view given) { return parse_format_for(op_, given); });
+}
+
+std::optional<Rounding> Arguments::rounding(OptionalText text, std::string_view format) const {
   if (!text) return std::nullopt;
-  return choice(*text, parse_rounding);
+  const Format parsed = this->format(format);
+  return choice(*text, [&](std::string_view given) { return parse_rounding_for(parsed, given); });
 }
 
 DType Arguments::dtype(const char* name, std::optional<at::ScalarType> type) const {

@@ -45,16 +45,16 @@ class Arguments {
 
   [[noreturn]] void fail(const std::string& reason) const;
 
-  template <class Choice>
-  Choice choice(std::string_view text, Choice (*parse)(std::string_view)) const {
+  template <class Parse>
+  auto choice(std::string_view text, const Parse& parse) const {
     try {
       return parse(text);
     } catch (const Error& error) {
       fail(error.what());
     }
   }
-  Format format(std::string_view text) const { return choice(text, parse_format); }
-  std::optional<Rounding> rounding(OptionalText text) const;
+  Format format(std::string_view text) const;
+  std::optional<Rounding> rounding(OptionalText text, std::string_view format) const;
   /// Absent means Float32.
   DType dtype(const char* name, std::optional<at::ScalarType> type) const;
   int small_integer(const char* name, int64_t value) const;

@@ -18,7 +18,8 @@ using Pair = std::tuple<Tensor, Tensor>;
 Tensor op_cast(const Tensor& x, string_view format, OptionalText rounding, bool saturate) {
   const Arguments arguments("cast", x);
   const TensorView input = arguments.input("x", x);
-  const CastOptions options{arguments.format(format), arguments.rounding(rounding), saturate};
+  const CastOptions options{arguments.format(format), arguments.rounding(rounding, format),
+                            saturate};
   const Output codes = arguments.output(cast_spec(input.spec(), options), options.format);
   cast(arguments.context(), input, options, codes.view);
   return codes.tensor;
@@ -97,7 +98,7 @@ std::tuple<Tensor, Tensor, Tensor> op_dynamic_quant(const Tensor& x, string_view
 Pair op_quant_max(const Tensor& x, const Tensor& scale, string_view format, OptionalText rounding) {
   Arguments arguments("quant_max", x);
   const TensorView input = arguments.input("x", x);
-  const QuantMaxOptions options{arguments.format(format), arguments.rounding(rounding)};
+  const QuantMaxOptions options{arguments.format(format), arguments.rounding(rounding, format)};
   const QuantMaxSpec spec = quant_max_spec(input.spec(), options);
   const Output codes = arguments.output(spec.codes, options.format);
   const Output amax = arguments.output(spec.amax);
@@ -111,7 +112,7 @@ Pair op_grouped_quant_max(const Tensor& x, const Tensor& scale, const Tensor& gr
   Arguments arguments("grouped_quant_max", x);
   const TensorView input = arguments.input("x", x);
   const TensorView groups = arguments.counts("group_list", group_list);
-  const QuantMaxOptions options{arguments.format(format), arguments.rounding(rounding)};
+  const QuantMaxOptions options{arguments.format(format), arguments.rounding(rounding, format)};
   const QuantMaxSpec spec = grouped_quant_max_spec(input.spec(), groups.spec(), options);
   const Output codes = arguments.output(spec.codes, options.format);
   const Output amax = arguments.output(spec.amax);
@@ -148,7 +149,7 @@ Pair op_mx_quant(const Tensor& x, string_view format, int64_t axis, int64_t bloc
                                .axis = arguments.small_integer("axis", axis),
                                .block_size = block_size,
                                .scale_rule = arguments.choice(scale_rule, parse_mx_scale_rule),
-                               .rounding = arguments.rounding(rounding),
+                               .rounding = arguments.rounding(rounding, format),
                                .dst_type_max = static_cast<float>(dst_type_max),
                                .min_amax = static_cast<float>(min_amax),
                                .bfloat16_amax = bfloat16_amax};
@@ -218,7 +219,7 @@ Tensor op_matmul_epilogue(const Tensor& product, const Tensor& scale,
 Pair op_ifmr(const Tensor& data, const OptionalTensor& data_min, const OptionalTensor& data_max,
              const OptionalTensor& cumsum, double min_percentile, double max_percentile,
              double search_start, double search_end, double search_step, bool with_offset,
-             int64_t bits) {
+             int64_t bits, bool ascend_epsilon) {
   Arguments arguments("ifmr", data);
   IfmrOptions options{.min_percentile = min_percentile,
                       .max_percentile = max_percentile,
@@ -226,7 +227,8 @@ Pair op_ifmr(const Tensor& data, const OptionalTensor& data_min, const OptionalT
                       .search_end = static_cast<float>(search_end),
                       .search_step = static_cast<float>(search_step),
                       .with_offset = with_offset,
-                      .bits = arguments.small_integer("bits", bits)};
+                      .bits = arguments.small_integer("bits", bits),
+                      .ascend_epsilon = ascend_epsilon};
   if (data_min && data_max && cumsum) {
     options.histogram = {arguments.one_number("data_min", *data_min),
                          arguments.one_number("data_max", *data_max),
@@ -367,7 +369,8 @@ TORCH_LIBRARY(lowcast, library) {
                   "(Tensor data, Tensor? data_min=None, Tensor? data_max=None, "
                   "Tensor? cumsum=None, float min_percentile=0.999999, "
                   "float max_percentile=0.999999, float search_start=0.7, float search_end=1.3, "
-                  "float search_step=0.01, bool with_offset=True, int bits=8) -> (Tensor, Tensor)");
+                  "float search_step=0.01, bool with_offset=True, int bits=8, "
+                  "bool ascend_epsilon=False) -> (Tensor, Tensor)");
   define<op_pool>(library, "adaptive_avg_pool2d", "(Tensor x, SymInt[2] output_size) -> Tensor");
   define<op_pool_backward>(library, "adaptive_avg_pool2d_backward",
                            "(Tensor grad_output, SymInt[2] input_size) -> Tensor");

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._prims_common import is_contiguous_or_false
 
 import lowcast
+from lowcast import _core
 
 from . import _int_mm, _int_mm_cuda
 from ._library import library, ops
@@ -27,11 +28,16 @@ def _fake(function: Fake) -> Fake:
     op = getattr(ops, function.__name__).default
     # The dispatcher leaves out trailing arguments that have their default.
     defaults = [argument.default_value for argument in op._schema.arguments]
+    names = [argument.name for argument in op._schema.arguments]
+    formats = _core.formats(function.__name__)
 
     def kernel(*arguments: Any) -> Any:
         try:
             _check_one_device(arguments)
-            return function(*arguments, *defaults[len(arguments) :])
+            complete = (*arguments, *defaults[len(arguments) :])
+            if "format" in names and (format := complete[names.index("format")]) not in formats:
+                raise ValueError(f"format must be one of {', '.join(formats)}, not {format!r}")
+            return function(*complete)
         except ValueError as error:
             prefix = f"{function.__name__}: "
             raise ValueError(prefix + str(error).removeprefix(prefix)) from None
@@ -48,7 +54,7 @@ def cast(x: Tensor, format: str, *_: object) -> Tensor:
 @_fake
 def decode(codes: Tensor, format: str, dtype: torch.dtype | None) -> Tensor:
     shape = list(codes.shape)
-    if _format(format).bits == 4:
+    if _FORMATS[format].bits == 4:
         _check_rank("codes", codes, 1)
         shape[-1] *= 2
     return _empty(codes, shape, dtype or torch.float32, _layout(codes))
@@ -187,7 +193,7 @@ def _empty(
 
 
 def _codes(x: Tensor, format: str, layout: list[int] | None = None) -> Tensor:
-    info = _format(format)
+    info = _FORMATS[format]
     shape = list(x.shape)
     if info.bits == 4:
         _check_rank("x", x, 1)
@@ -197,12 +203,6 @@ def _codes(x: Tensor, format: str, layout: list[int] | None = None) -> Tensor:
         )
         shape[-1] //= 2
     return _empty(x, shape, getattr(torch, info.dtype.name), layout)
-
-
-def _format(name: str) -> lowcast.FormatInfo:
-    if name not in _FORMATS:
-        raise ValueError(f"format must be one of {', '.join(_FORMATS)}, not {name!r}")
-    return _FORMATS[name]
 
 
 def _result_dtype(x: Tensor) -> torch.dtype:

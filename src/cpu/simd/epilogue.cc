@@ -16,6 +16,14 @@ namespace {
 HWY_INLINE F32 add_words(F32 a, F32 b) { return as_floats(hn::Add(as_bits(a), as_bits(b))); }
 HWY_INLINE F32 to_float(F32 word) { return hn::ConvertTo(kF32, as_bits(word)); }
 
+/// The sum of two int32s may need 33 bits. The sums of their halves are exact in float32, so it is
+/// rounded once.
+HWY_INLINE F32 sum_to_float(F32 a, F32 b) {
+  const I32 high = hn::Add(hn::ShiftRight<16>(as_bits(a)), hn::ShiftRight<16>(as_bits(b)));
+  const I32 low = hn::Sub(as_bits(add_words(a, b)), hn::ShiftLeft<16>(high));
+  return hn::MulAdd(hn::ConvertTo(kF32, high), hn::Set(kF32, 0x1p16F), hn::ConvertTo(kF32, low));
+}
+
 /// rint(x) within nine bits.
 HWY_INLINE I32 s9(F32 x) {
   const F32 finite = replace_nan(x, hn::Zero(kF32));
@@ -33,16 +41,21 @@ HWY_NOINLINE void epilogue_row(Source product, int64_t n, const EpilogueRow& row
   const OperandReader<float> addend(row.addend, spread[2]);
   const Block row_scale = splat_block(row.row_scale);
   const bool is_integer = product.dtype == DType::Int32;
+  const bool has_bias = row.integer_bias.each != nullptr || row.integer_bias.value != 0;
 
   for (const int64_t i : Blocks(n)) {
     // An int32 travels as its bits until it is converted.
     Block x = load_block<DType::Float32>(product.data, i);
-    if (is_integer) {
+    if constexpr (kTo == DType::Int32) {
       const Block bias = integer_bias.block(i);
       x = {add_words(x.a, bias.a), add_words(x.b, bias.b), add_words(x.c, bias.c),
            add_words(x.d, bias.d)};
-      if constexpr (kTo != DType::Int32)
-        x = {to_float(x.a), to_float(x.b), to_float(x.c), to_float(x.d)};
+    } else if (has_bias) {
+      const Block bias = integer_bias.block(i);
+      x = {sum_to_float(x.a, bias.a), sum_to_float(x.b, bias.b), sum_to_float(x.c, bias.c),
+           sum_to_float(x.d, bias.d)};
+    } else if (is_integer) {
+      x = {to_float(x.a), to_float(x.b), to_float(x.c), to_float(x.d)};
     }
     if constexpr (kTo == DType::Int32) {
       store_block<DType::Float32>(x, out, i, stores);

@@ -241,3 +241,10 @@ def test_ifmr(dtype, with_offset):
     start = operator_oracles.range_from_cumsum(data.size, low[0], high[0], cumsum, 0.99, 0.999)
     candidates = operator_oracles.ifmr_candidates(*start, with_offset, 8, 0.6, 1.2, 0.02)
     operator_oracles.assert_least_loss(result, candidates, data)
+
+
+def test_ifmr_keeps_ascends_scale_of_1_for_tiny_data():
+    data = F([-1e-6, 0, 2e-6])
+    given = (data, data[:1], data[2:], np.int32([2, 3]))
+    result = call("npu_ifmr", *given, 1.0, 1.0, 0.7, 1.3, 0.01, True)
+    assert_same_bits(result, (F([1]), F([-128])))

@@ -147,5 +147,6 @@ def npu_ifmr(
         search_end=search_end,
         search_step=search_step,
         with_offset=with_offset,
+        ascend_epsilon=True,
     )
     return scale.reshape(data_min.shape), offset.reshape(data_min.shape)
