@@ -12,10 +12,10 @@ import numpy as np
 
 import lowcast
 from lowcast import _parts, _storage
-from lowcast._files import activation_scales, safetensors
+from lowcast._files import activation_scales, bounded_json, safetensors
 
 # Atheris's import hook does not see the modules of an editable install.
-for module in (activation_scales, _parts, safetensors, _storage):
+for module in (activation_scales, bounded_json, _parts, safetensors, _storage):
     for _, function in inspect.getmembers(module, inspect.isfunction):
         if function.__module__ == module.__name__:
             atheris.instrument_func(function)
@@ -23,7 +23,9 @@ for module in (activation_scales, _parts, safetensors, _storage):
 
 def use_safetensors(header, _):
     for tensor in header.tensors.values():
-        assert tensor.read().shape == tensor.shape
+        assert tensor.as_bytes().read().size == tensor.nbytes
+        if tensor.dtype not in safetensors.PACKED_BITS:
+            assert tensor.read().shape == tensor.shape
 
 
 def use_tensor(q, copy):

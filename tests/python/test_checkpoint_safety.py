@@ -28,6 +28,7 @@ from support import output_of, run_python
 
 SHARD = "model-00002-of-00003.safetensors"
 WEIGHT = f"{DOWN_PROJ}.weight"
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 4\n"
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
 
@@ -72,15 +73,76 @@ def assert_resumes(source, expected, shards, **options):
 
 
 def test_an_existing_destination_needs_force(source, expected):
-    before = contents(source)
-    Path("out").mkdir()
-    Path("out/old").write_text("old")
+    before, old = contents(source), contents(write_model(Path("out"), llama()))
     with pytest.raises(FileExistsError, match="out: exists already; --force"):
         quantize(source, "out", "w8a8")
     interrupt(quantize, source, "out", "w8a8", force=True)
-    assert contents(Path("out")) == {"old": b"old"}
+    assert contents(Path("out")) == old
     assert_resumes(source, expected, 2, force=True)
     assert contents(source) == before
+
+
+def test_force_replaces_an_empty_folder_and_any_earlier_output(source, expected):
+    (source / "notes.pdf").write_text("notes")
+    Path("out").mkdir()
+    quantize(source, "out", "w8a8", format="ascend", copy="notes.pdf", force=True)
+    quantize(source, "out", "fp8", copy="notes.pdf", force=True)
+    Path("out/notes.pdf").rename("out/.DS_Store")
+    assert_resumes(source, expected, 0, force=True)
+
+
+@pytest.mark.parametrize("beside_a_model", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    ["thesis.txt", ".git/HEAD", "eval/a/b.json", "adapter_model.safetensors", "optimizer.pt"],
+)
+def test_force_never_costs_other_work(source, name, beside_a_model):
+    if beside_a_model:
+        write_model(Path("out"), llama())
+    Path("out", name).parent.mkdir(parents=True, exist_ok=True)
+    Path("out", name).write_text("years of work")
+    before = contents(Path("out"))
+    cause = f"out: holds {name} {'beside its model' if beside_a_model else 'and no model'}"
+    with pytest.raises(FileExistsError, match=cause):
+        quantize(source, "out", "w8a8", force=True, on_plan=pytest.fail)
+    assert (contents(Path("out")), left()) == (before, ["out"])
+
+
+def test_force_never_costs_a_file_or_a_folder_that_only_has_a_models_names(source):
+    Path("file").write_text("work")
+    Path("app").mkdir()
+    for name in ("config.json", "README.md"):
+        Path("app", name).write_text("{}")
+    for name, cause in [("file", "not a folder"), ("app", "and no model")]:
+        with pytest.raises(FileExistsError, match=cause):
+            quantize(source, name, "w8a8", force=True)
+
+
+def test_force_never_costs_work_that_is_saved_meanwhile(source, expected):
+    write_model(Path("out"), llama())
+    thesis = Path("out/thesis.txt")
+    with pytest.raises(FileExistsError, match=r"holds thesis\.txt"):
+        quantize(source, "out", "w8a8", force=True, on_progress=lambda *_: thesis.touch())
+    thesis.unlink()
+    assert_resumes(source, expected, 3, force=True)
+
+
+@pytest.mark.parametrize("names", [["thesis.txt"], ["output/thesis.txt"], ["lock", "thesis.txt"]])
+def test_a_foreign_folder_with_the_work_folders_name_is_kept(source, names):
+    folder = Path("out.lowcast-partial")
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    with pytest.raises(FileExistsError, match=r"lowcast-partial: .* holds something else"):
+        quantize(source, "out", "w8a8", force=True)
+    assert sorted(contents(folder)) == names
+
+
+def test_a_link_with_the_work_folders_name_is_not_followed(source):
+    Path("elsewhere").mkdir()
+    Path("out.lowcast-partial").symlink_to("elsewhere")
+    with pytest.raises(FileExistsError, match="holds something else"):
+        quantize(source, "out", "w8a8")
 
 
 @pytest.mark.parametrize(
@@ -150,8 +212,7 @@ def test_after_a_kill_it_goes_on_and_gives_the_same_bytes(source, expected):
 
 
 def test_a_kill_between_the_two_renames_loses_neither_folder(source, expected):
-    Path("out").mkdir()
-    Path("out/old").write_text("old")
+    old = contents(write_model(Path("out"), llama()))
     script = f"""
     import os, pathlib
     from lowcast.checkpoint import quantize
@@ -163,7 +224,7 @@ def test_a_kill_between_the_two_renames_loses_neither_folder(source, expected):
     assert run_python(script).returncode == 9
     with pytest.raises(FileExistsError):
         quantize(source, "out", "w8a8")
-    assert contents(Path("out")) == {"old": b"old"}
+    assert contents(Path("out")) == old
     assert_resumes(source, expected, 3, force=True)
 
 
@@ -241,6 +302,36 @@ def test_a_source_that_changes_meanwhile_is_refused(source):
     assert not left()
 
 
+@pytest.mark.parametrize(
+    ("name", "resumed"), [("config.json", 0), (INDEX, 0), ("tokenizer.json", 3)]
+)
+def test_so_is_any_other_file_that_is_edited_meanwhile(source, name, resumed):
+    def edit(*_):
+        with (source / name).open("a") as file:
+            file.write(" ")
+
+    with pytest.raises(ValueError, match=rf"changed while it was read \({name}\)"):
+        quantize(source, "out", "w8a8", on_progress=edit)
+    assert not Path("out").exists()
+    assert quantize(source, "out", "w8a8").resumed_shards == resumed
+
+
+def test_a_config_that_is_edited_after_the_plan_is_refused(source):
+    with pytest.raises(ValueError, match=r"changed while it was read \(config\.json\)"):
+        quantize(source, "out", "w8a8", on_plan=lambda _: CHANGES["the config"](source))
+
+
+@pytest.mark.parametrize("error", [ValueError, OSError, MemoryError])
+def test_finished_shards_survive_any_error(source, expected, error):
+    def fail_at_the_end(done, total):
+        if done == total:
+            raise error
+
+    with pytest.raises(error):
+        quantize(source, "out", "w8a8", on_progress=fail_at_the_end)
+    assert_resumes(source, expected, 2)
+
+
 def replace_in(path, old, new):
     assert old in path.read_bytes()
     path.write_bytes(path.read_bytes().replace(old, new, 1))
@@ -258,6 +349,26 @@ DAMAGE = {
     "source: no config.json": lambda f: (f / "config.json").unlink(),
     "config.json: not valid JSON": lambda f: (f / "config.json").write_text("{,}"),
     "config.json: not a JSON object": lambda f: (f / "config.json").write_text("[]"),
+    "config.json: nested over the limit of 64": lambda f: (f / "config.json").write_text(
+        '{"text_config":' * 600 + "{}" + "}" * 600
+    ),
+    "config.json: nested over": lambda f: (f / "config.json").write_text("[" * 100_000),
+    "config.json: over the limit of 100 MB": lambda f: os.truncate(f / "config.json", 10**10),
+    "index.json: over the limit of 2,000,000 JSON values": lambda f: (f / INDEX).write_text(
+        "[" + "[]," * 1_000_000
+    ),
+    "config.json: this is a Git LFS": lambda f: (f / "config.json").write_text(LFS_POINTER),
+    "index.json: this is a Git LFS": lambda f: (f / INDEX).write_text(LFS_POINTER),
+    "tokenizer.json: this is a Git LFS": lambda f: (f / "tokenizer.json").write_text(LFS_POINTER),
+    "tokenizer.model: a broken link": lambda f: (f / "tokenizer.model").symlink_to("gone"),
+    "vocab.txt: .* not a regular file": lambda f: os.mkfifo(f / "vocab.txt"),
+    "num_attention_heads in config.json must be whole": lambda f: (f / "config.json").write_text(
+        '{"model_type": "llama", "num_attention_heads": NaN}'
+    ),
+    "README.md: over the limit of 5 MB": lambda f: (f / "README.md").write_bytes(bytes(6 * 10**6)),
+    "configuration_files in config.json": lambda f: (f / "config.json").write_text(
+        '{"configuration_files": ["config.4.0.0.json"]}'
+    ),
 }
 
 

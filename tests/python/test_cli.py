@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import lowcast
+from lowcast._cli import _parser
 from lowcast._files import safetensors
 
 MATRIX = np.random.default_rng(0).standard_normal((8, 16)).astype(np.float32)
@@ -56,6 +57,27 @@ def test_wrong_arguments_get_the_usage(run, arguments):
     result = run(*arguments)
     assert result.returncode == 2
     assert result.stderr.startswith("usage: lowcast")
+
+
+@pytest.mark.parametrize("command", ["info", "onnx inspect m", "quantize a b --scheme fp8 --f="])
+def test_a_usage_error_shows_escapes_as_text(capsys, command):
+    with pytest.raises(SystemExit):
+        _parser().parse_args(f"{command}{'' if '=' in command else ' '}\x1b[2J".split())
+    errors = capsys.readouterr().err
+    assert r"\x1b[2J" in errors
+    assert "\x1b[2J" not in errors
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "quantize a b --scheme W8A8 --format Ascend --for vLLM-Ascend",
+        "dequantize a b --dtype BFloat16",
+        "calibrate a --data b -o c --method IFMR --dtype Float32",
+    ],
+)
+def test_choices_take_any_letter_case(command):
+    assert _parser().parse_args(command.split()) == _parser().parse_args(command.lower().split())
 
 
 def test_info(run):

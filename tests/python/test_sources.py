@@ -1,4 +1,4 @@
-"""Finding a model's tensors in files, in folders and on the hub."""
+"""Finding a model's tensors in files and in folders."""
 
 import json
 
@@ -33,7 +33,9 @@ def names(model):
 
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch):
-    monkeypatch.setattr(hub, "list_files", lambda name: pytest.fail(f"asked the hub for {name}"))
+    monkeypatch.setattr(
+        hub, "open_folder", lambda name, _: pytest.fail(f"asked the hub for {name}")
+    )
 
 
 @pytest.mark.parametrize("dtype", ["<f2", ">f2", "<f4", ">f4", "<f8", ">f8"])
@@ -107,7 +109,8 @@ def test_the_links_of_the_hub_cache(tmp_path):
         ),
         ({"model-00001-of-00002.safetensors": ["a"]}, "2 shards; found only 1"),
         ({INDEX: "{"}, "index.json: not valid JSON"),
-        ({INDEX: "[]"}, "index.json: no weight_map"),
+        ({INDEX: "{}"}, "index.json: no weight_map"),
+        ({INDEX: {}}, "index.json: the weight_map is empty"),
         ({INDEX: {"a": 1}}, "index.json: no weight_map"),
         ({INDEX: {"a": "../x.safetensors"}}, "outside the model's folder"),
         ({INDEX: {"a": "/x.safetensors"}}, "outside the model's folder"),
@@ -134,23 +137,32 @@ def test_a_folder_wins_over_a_hub_id(tmp_path, monkeypatch):
     assert names(open_model("gpt2")) == ["a"]
 
 
-def test_only_the_needed_files_are_downloaded(tmp_path, monkeypatch):
+@pytest.mark.parametrize("with_shards", [True, False])
+def test_one_file_wins_over_an_old_index(tmp_path, with_shards):
+    files = {"model.safetensors": ["new"], INDEX: {"old": "1.safetensors"}}
+    files |= {"1.safetensors": ["old"]} if with_shards else {}
+    assert names(open_model(write_files(tmp_path, files))) == ["new"]
+
+
+@pytest.mark.parametrize("name", ["sub/x.safetensors", "./x.safetensors.index.json"])
+def test_the_config_can_name_the_weights(tmp_path, name):
     files = {
-        INDEX: {"a": "1.safetensors", "b": "2.safetensors"},
-        "1.safetensors": ["a"],
-        "2.safetensors": ["b"],
-        "consolidated.safetensors": ["a", "b"],
-        "original/model.safetensors": ["a", "b"],
-        "pytorch_model.bin": "",
+        "model.safetensors": ["usual"],
+        "sub/x.safetensors": ["named"],
+        "x.safetensors.index.json": {"named": "sub/x.safetensors"},
+        "config.json": json.dumps({"transformers_weights": name}),
     }
-    write_files(tmp_path, files)
-    downloads = []
+    assert names(open_model(write_files(tmp_path, files))) == ["named"]
 
-    def download(model_id, name):
-        downloads.append(f"{model_id}/{name}")
-        return tmp_path / name
 
-    monkeypatch.setattr(hub, "list_files", lambda _: list(files))
-    monkeypatch.setattr(hub, "download", download)
-    assert names(open_model("org/m")) == ["a", "b"]
-    assert downloads == [f"org/m/{INDEX}", "org/m/1.safetensors", "org/m/2.safetensors"]
+@pytest.mark.parametrize("name", ["../x.safetensors", "gone.safetensors", "x.bin", 3])
+def test_a_config_that_names_no_weights_of_the_folder_is_refused(tmp_path, name):
+    config = json.dumps({"transformers_weights": name})
+    write_files(tmp_path, {"x.safetensors": ["a"], "m/x.bin": "", "m/config.json": config})
+    with pytest.raises(ValueError, match=r"config\.json: transformers_weights is"):
+        open_model(str(tmp_path / "m"))
+
+
+def test_a_local_model_has_no_revision(tmp_path):
+    with pytest.raises(ValueError, match="a revision is for a model on the hub"):
+        open_model(write_files(tmp_path, {"model.safetensors": ["a"]}), revision="main")

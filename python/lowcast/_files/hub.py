@@ -22,7 +22,7 @@ from lowcast._files.atomic_write import atomic_write
 from lowcast._files.model_folder import ModelFolder, list_folder
 
 _UNKNOWN_MODEL_STATUSES = (401, 403, 404)
-# The library tries downloads again after these, but no other request.
+# The library tries downloads and listings again after these, but no other request.
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _SECONDS_BETWEEN_TRIES = (1, 2, 4, 8, 8)
 _MAX_SECONDS_TO_WAIT = 300
@@ -58,7 +58,7 @@ def open_folder(model_id: str, revision: str | None = None) -> ModelFolder:
 def list_files(model_id: str, revision: str | None = None) -> list[str]:
     """Ask the hub for a model's files. Raises ConnectionError if the hub gives no answer."""
     with _asking(model_id, revision):
-        return _patiently(lambda: huggingface_hub.list_repo_files(model_id, revision=revision))
+        return huggingface_hub.list_repo_files(model_id, revision=revision)
 
 
 def cached_folder(model_id: str, revision: str | None = None) -> Path | None:

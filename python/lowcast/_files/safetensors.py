@@ -225,6 +225,9 @@ def write(
 ) -> None:
     """Write arrays of any strides in small pieces. `path` changes only if all goes well."""
     specs = {name: Spec(x.dtype.newbyteorder("="), x.shape) for name, x in arrays.items()}
+    for name, spec in specs.items():
+        if spec.dtype in PACKED_BITS:
+            raise TypeError(f"tensor {name!r}: an array of {spec.dtype} must be packed first")
     with write_in_pieces(path, specs, metadata) as writer:
         for name, array in arrays.items():
             start = 0

@@ -11,8 +11,9 @@ from numpy.typing import DTypeLike
 from lowcast.checkpoint import _static
 from lowcast.checkpoint._options import read_options
 from lowcast.checkpoint._plan import plan_dequantize, plan_quantize
+from lowcast.checkpoint._progress import OnProgress
 from lowcast.checkpoint._report import Report
-from lowcast.checkpoint._run.conversion import Conversion, OnPlan, OnProgress
+from lowcast.checkpoint._run.conversion import Conversion, OnPlan
 from lowcast.checkpoint._run.destination import Destination
 from lowcast.checkpoint._values import MODEL_DTYPES
 

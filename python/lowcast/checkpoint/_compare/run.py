@@ -3,7 +3,6 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from lowcast.checkpoint._compare.measure import MeasuredWeight, measure
 from lowcast.checkpoint._compare.plot import draw
 from lowcast.checkpoint._compare.schemes import FORMAT_CANDIDATES
 from lowcast.checkpoint._compare.weights import find_weights
+from lowcast.checkpoint._progress import OnProgress, start_progress
 
 
 def compare(
@@ -24,7 +24,7 @@ def compare(
     group_size: int | None = None,
     revision: str | None = None,
     plot: str | os.PathLike[str] | None = None,
-    on_progress: Callable[[int, int], object] | None = None,
+    on_progress: OnProgress | None = None,
 ) -> Comparison:
     """Quantizes every weight matrix of a model in each scheme, and measures the size and the error.
 
@@ -49,15 +49,8 @@ def compare(
             _refuse_to_replace_input(Path(plot), source, model)
         weights, left_out = find_weights(checkpoint.tensors)
         schemes = [*FORMAT_CANDIDATES, *checkpoint.candidates]
-        done, total = 0, sum(math.prod(weight.tensor.shape) for weight in weights)
-
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            if on_progress:
-                on_progress(done, total)
-
-        advance(0)
+        total = sum(math.prod(weight.tensor.shape) for weight in weights)
+        advance = start_progress(on_progress, total)
         layers = []
         for weight in weights:
             result = measure(weight, schemes, checkpoint.parts.get(weight.tensor.name), advance)

@@ -17,6 +17,7 @@ from lowcast.checkpoint._publish.source_card import (
     SourceCard,
 )
 from lowcast.checkpoint._report import Report
+from lowcast.checkpoint._usage import in_transformers
 
 _VERDICTS = {
     True: "It loads in {}",
@@ -45,7 +46,7 @@ def model_card(
         _summary(report, base),
         "## How to load it",
         "`MODEL` stands for this folder, or for its id on the hub.",
-        *(_loaders(report) if report.loaders else [_block(_plain_usage(config), "python")]),
+        *(_loaders(report) if report.loaders else [_block(in_transformers(config), "python")]),
         f"## {HISTORY_HEADING}",
         source_card.history,
         *_step(source, command),
@@ -85,23 +86,11 @@ def _loaders(report: Report) -> Iterator[str]:
     for loader in report.loaders:
         verdict = _VERDICTS[loader.loads].format(loader.name)
         if loader.loads is not None and not loader.tried:
-            verdict += ", judging by that program's source"
+            verdict += ", though this was not tried on its family"
         yield f"{verdict}: {_text(loader.note.rstrip('.'))}." if loader.note else f"{verdict}."
         if loader.usage:
             is_python = re.search(r"^(from|import) ", loader.usage, re.M)
             yield _block(loader.usage, "python" if is_python else "sh")
-
-
-def _plain_usage(config: dict[str, Any]) -> str:
-    """For a float model, with the class that its config names."""
-    classes, options = config.get("architectures"), ""
-    if isinstance(auto_map := config.get("auto_map"), dict):
-        if custom := [name for name in auto_map if name.startswith("AutoModel")]:
-            classes, options = [max(custom, key=len)], ", trust_remote_code=True"
-    name = classes[0] if isinstance(classes, list) and classes else None
-    if not (isinstance(name, str) and name.isidentifier()):
-        name = "AutoModel"
-    return f"from transformers import {name}\n\nmodel = {name}.from_pretrained(MODEL{options})"
 
 
 def _step(source: ModelFolder, command: Sequence[str]) -> Iterator[str]:

@@ -19,6 +19,7 @@ from lowcast.checkpoint._publish import needed_files
 
 CARD_FILE = "README.md"
 
+_MAX_CARD_BYTES = 5_000_000
 _REWRITTEN = (CONFIG_FILE, modelslim.DESCRIPTION_FILE, CARD_FILE)
 # A loader would take these for the output's own weights, or for their description.
 _OWN_WEIGHTS = re.compile(
@@ -46,12 +47,16 @@ class Copies:
 
     def fetch(self, *, quantized_source: bool) -> None:
         """Fetch every file, and refuse one that is not what its name says."""
-        for file in filter(None, (*self.copied, self.card)):
+        for file in filter(None, (CONFIG_FILE, *self.copied, self.card)):
             path = self.folder.fetch(file)
             if file not in self.asked:
                 _refuse_stray_link(file, path)
             if not path.is_file():
                 raise ValueError(f"{path}: a broken link, or not a regular file")
+            if file == self.card and path.stat().st_size > _MAX_CARD_BYTES:
+                raise ValueError(
+                    f"{path}: over the limit of {_MAX_CARD_BYTES // 10**6} MB for a card"
+                )
             with path.open("rb") as content:
                 git_lfs.refuse_pointer(content.read(len(git_lfs.SIGNATURE)), f"{path}: ")
             beside_weights = "/" not in file and file.endswith(".safetensors")
@@ -76,9 +81,11 @@ def choose_copies(
     converted = {*weight_files, *_REWRITTEN}
     others = [file for file in folder.files if file not in converted]
     allowed = [f for f in others if not _OWN_WEIGHTS.fullmatch(f) and not f.endswith("/")]
+    # To name the config or the card is to vouch for a link of that name.
+    nameable = [*allowed, *(file for file in (CONFIG_FILE, CARD_FILE) if file in folder.files)]
     asked: set[str] = set()
     for pattern in patterns:
-        matching = _matching(pattern, [*allowed, *(f for f in [CARD_FILE] if f in folder.files)])
+        matching = _matching(pattern, nameable)
         if not matching:
             raise ValueError(f"--copy {pattern!r} matches no file that can be copied")
         asked.update(matching)
@@ -139,7 +146,9 @@ def _refuse_stray_link(file: str, path: Path) -> None:
     target = path.resolve()
     if target.is_relative_to(root) and not is_hidden(target.relative_to(root).as_posix()):
         return
-    is_usual = target.name == path.name and (path.name == CARD_FILE or _is_model_file(path.name))
+    is_usual = (
+        target.name == path.name and _is_model_file(path.name) and not is_hidden(target.parent.name)
+    )
     if not is_usual and not _STORED_BY_CONTENT.search(target.as_posix()):
         raise ValueError(
             f"{path}: a link to {target}, which is no file of the model; "
@@ -148,7 +157,7 @@ def _refuse_stray_link(file: str, path: Path) -> None:
 
 
 def _is_model_file(name: str) -> bool:
-    return needed_files.is_known(name) or name.endswith((".safetensors", ".bin", ".py"))
+    return needed_files.is_known(name) or name.endswith((".safetensors", ".bin", ".py", CARD_FILE))
 
 
 def _refuse_codes(path: Path) -> None:

@@ -62,10 +62,12 @@ _TRAINING_KEY = re.compile(
 )
 _CLASS_NAME = re.compile(r"(?:[\w./-]+--)?([\w./-]+)\.\w+")
 _IMPORT = re.compile(
-    r"^[ \t]*(?:from[ \t]+(?P<package>[\w.]+)[ \t]+)?import[ \t]*(?P<names>\([^()]*\)|.*)", re.M
+    r"^[ \t]*(?:from[ \t]+(?P<package>[\w.]{1,200})[ \t]+)?import[ \t]*(?P<names>\([^()]*\)|.*)",
+    re.M,
 )
 _QUOTED_FILE = re.compile(r"""["']([\w./-]{1,200}\.\w{1,12})["']""")
 _MAX_CODE_BYTES = 10_000_000
+_MAX_NAME_LENGTH = 255
 
 
 def needed_files(folder: ModelFolder) -> set[str]:
@@ -148,7 +150,7 @@ class _Search:
     def _follow_code(self, home: str, code: str) -> None:
         for statement in _IMPORT.finditer(code):
             package = statement["package"] or ""
-            names = re.findall(r"[\w.]+", re.sub("#.*", "", statement["names"]))
+            names = re.findall(r"[\w.]{1,200}", re.sub("#.*", "", statement["names"]))
             dots = len(package) - len(package.lstrip("."))
             start = _join(home, "../" * (dots - 1)) if dots else ""
             for module in (package, *(f"{package}.{name}" for name in names)):
@@ -182,11 +184,11 @@ def _join(home: str, name: str) -> str:
 
 
 def _strings(document: Any) -> Iterator[tuple[str, str]]:
-    """Each string with its key, or with the key of the table of classes that holds it."""
+    """Each short string with its key, or with the key of the table of classes that holds it."""
     pending = [("", document)]
     while pending:
         key, value = pending.pop()
-        if isinstance(value, str):
+        if isinstance(value, str) and len(value) <= _MAX_NAME_LENGTH:
             yield key, value
         elif isinstance(value, list):
             pending += [(key, item) for item in value]

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from markdown_it import MarkdownIt
 
 from lowcast._files.model_folder import HUB_ID
 from lowcast.checkpoint._local_paths import text_without_local_paths
@@ -15,7 +14,7 @@ TAG = "lowcast"
 HISTORY_HEADING = "How it was made"
 CREDITS_HEADING = "From the original model's card"
 
-_MAX_BYTES = 5_000_000
+_MAX_DEPTH = 16
 _METADATA = re.compile(r"\s*---\n(.*?\n)??---[ \t]*(\n|\Z)", re.S)
 # Scores can be most of a card, and take long to parse.
 _SCORES = re.compile(r"^model-index:.*\n([- \t#].*\n|\n)*", re.M)
@@ -33,6 +32,7 @@ _CREDIT_HEADING = re.compile(
 )
 _CREDIT_LINE = re.compile(
     r"(?i)licen[cs]e|copyright|©|built with|(develop|creat|train|fund|shar|releas|publish|tun)ed by"
+    r"|(introduced|proposed) in|organi[sz]ed by|in collaboration with|\bwe thank"
     r"|\bmade by|\bthanks to|(developers?|authors?|creators?|credits?)\W{0,3}:"
 )
 _TABLE_OF_CONTENTS = re.compile(r"\]\(#")
@@ -48,9 +48,16 @@ class SourceCard:
     original: str | None = None
 
 
+class _PlainLoader(yaml.SafeLoader):
+    """Refuses aliases, by which a few lines can stand for gigabytes, and deep nesting."""
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent) or len(self.marks) > _MAX_DEPTH:
+            raise yaml.YAMLError
+        return super().compose_node(parent, index)
+
+
 def read_card(path: Path) -> SourceCard:
-    if path.stat().st_size > _MAX_BYTES:
-        raise ValueError(f"{path}: over the limit of {_MAX_BYTES // 10**6} MB for a model card")
     metadata, text = _split(path.read_text("utf-8-sig", errors="replace"))
     kept = {key: value for key, value in metadata.items() if _KEPT_KEYS.fullmatch(str(key))}
     kept["datasets"] = _hub_ids(metadata.get("datasets")) or None
@@ -62,7 +69,12 @@ def read_card(path: Path) -> SourceCard:
         history, _, credits = text.partition(f"\n## {HISTORY_HEADING}\n")[2].partition(
             f"\n## {CREDITS_HEADING}\n"
         )
-        return SourceCard(kept, credits.strip(), history.strip(), next(iter(bases), None))
+        return SourceCard(
+            kept,
+            text_without_local_paths(credits.strip()),
+            history.strip(),
+            next(iter(bases), None),
+        )
     lineage = [f"It derives from {', '.join(f'`{base}`' for base in bases)}."] if bases else []
     return SourceCard(kept, text_without_local_paths("\n\n".join([*lineage, *_credits(text)])))
 
@@ -73,8 +85,8 @@ def _split(card: str) -> tuple[dict[Any, Any], str]:
     if not match:
         return {}, card
     try:
-        metadata = yaml.safe_load(_SCORES.sub("", match[1] or ""))
-    except (yaml.YAMLError, ValueError, RecursionError):
+        metadata = yaml.load(_SCORES.sub("", match[1] or ""), _PlainLoader)
+    except (yaml.YAMLError, ValueError):
         metadata = None
     text = card[match.end() :]
     return (metadata, text) if isinstance(metadata, dict) else ({}, f"{match[1] or ''}\n{text}")
@@ -91,6 +103,8 @@ def _hub_ids(value: object) -> list[str]:
 
 def _credits(text: str) -> list[str]:
     """Whole sections by their headings, and single paragraphs from the others."""
+    from markdown_it import MarkdownIt  # Only a source with a card pays for it.
+
     lines = text.split("\n")
     tokens = MarkdownIt().disable("inline").parse(text)
     paragraphs, sections = [], []

@@ -17,6 +17,7 @@ from lowcast._files.model_folder import CONFIG_FILE
 from lowcast._sqnr import sqnr_db
 from lowcast.checkpoint._local_paths import keys_with_local_paths
 from lowcast.checkpoint._plan import Plan
+from lowcast.checkpoint._progress import OnProgress, start_progress
 from lowcast.checkpoint._publish import permissions
 from lowcast.checkpoint._publish.copies import CARD_FILE, Copies, choose_copies
 from lowcast.checkpoint._report import Report
@@ -25,7 +26,6 @@ from lowcast.checkpoint._run.stream import Errors, write_shard
 from lowcast.checkpoint._source import Source, read_source
 
 OnPlan = Callable[[Report], object]
-OnProgress = Callable[[int, int], object]
 
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -115,9 +115,9 @@ class Conversion:
         finished = self.destination.resume(plan.shards, fingerprint)
         # First, since a file that cannot be read should not cost the wait for the shards.
         work.copies.write(output)
-        self._write_card(work)
         try:
             errors = self._write_shards(plan, fingerprint, finished, on_progress)
+            self._write_card(work)
         except (OSError, ValueError):
             self._refuse_changes(work)  # The likelier cause.
             raise
@@ -142,15 +142,8 @@ class Conversion:
             shard: sum(job.values.stored_bytes for job in jobs)
             for shard, jobs in plan.shards.items()
         }
-        done, total = sum(sizes[shard] for shard in finished), sum(sizes.values())
-
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            if on_progress:
-                on_progress(done, total)
-
-        advance(0)
+        done = sum(sizes[shard] for shard in finished)
+        advance = start_progress(on_progress, sum(sizes.values()), done)
         errors: Errors = {}
         for shard, jobs in plan.shards.items():
             if shard in finished:
@@ -162,7 +155,7 @@ class Conversion:
         return errors
 
     def _write_card(self, work: _Work) -> None:
-        # Only now, as every command imports this module.
+        # After the shards, so that these libraries' memory does not add to that of the work.
         from lowcast.checkpoint._publish.card import model_card
         from lowcast.checkpoint._publish.source_card import SourceCard, read_card
 

@@ -104,7 +104,7 @@ class Destination:
             try:
                 yield
             except BaseException:
-                if not (self._replaced.exists() or any(self.output.glob("*.safetensors"))):
+                if not (self._replaced.exists() or self._has_shards()):
                     self.discard()
                 raise
 
@@ -147,6 +147,9 @@ class Destination:
                 _remove(path)
         _remove(self.work_folder)
 
+    def _has_shards(self) -> bool:
+        return any(self.output.glob("*.safetensors"))
+
     def _check_work_folder(self) -> None:
         folder = self.work_folder
         if not os.path.lexists(folder):
@@ -154,7 +157,9 @@ class Destination:
         if folder.is_dir() and not folder.is_symlink():
             entries = list(folder.iterdir())
             names = [path.name for path in entries]
-            is_usual = _LOCK in names and all(map(_WORK_ENTRY.fullmatch, names))
+            # Some versions of filelock delete a lock's file as they release it.
+            is_marked = _LOCK in names or self._has_shards()
+            is_usual = is_marked and all(map(_WORK_ENTRY.fullmatch, names))
             if not entries or (is_usual and not any(path.is_symlink() for path in entries)):
                 return
         raise FileExistsError(
