@@ -191,3 +191,14 @@ def test_a_sum_past_int32_is_refused(batch, dtype):
     x1 = np.full((*batch, 1, 140_000), 127, np.int8)
     with pytest.raises(RuntimeError, match=r"npu_quant_matmul: .* 2258060000, which int32 cannot"):
         call("npu_quant_matmul", x1, x1.swapaxes(-1, -2), F([1]), output_dtype=dtype)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_bias_may_carry_a_sum_past_int32(sign):
+    arguments = (np.int8([[127]]), np.int8([[127 * sign]]), F([2**-25]))
+    bias = np.int32([(2**31 - 1) * sign])
+    for dtype in (torch.int8, torch.bfloat16):
+        result = call("npu_quant_matmul", *arguments, bias=bias, output_dtype=dtype)
+        assert result.tolist() == [[64 * sign]]
+    with pytest.raises(RuntimeError, match=r"npu_quant_matmul: .*int32"):
+        call("npu_quant_matmul", *arguments, bias=bias, output_dtype=torch.int32)
