@@ -279,8 +279,12 @@ def ifmr(
     search_step: float = 0.01,
     with_offset: bool = True,
     bits: int = 8,
+    ascend_epsilon: bool = False,
 ) -> Pair:
-    """Returns the ``(scale, offset)`` with the least squared error. See ``lowcast.ifmr``."""
+    """Returns the ``(scale, offset)`` with the least squared error. See ``lowcast.ifmr``.
+
+    With ``ascend_epsilon``, a scale below float32's epsilon becomes 1, as in Ascend's operator.
+    """
     scale, offset = ops.ifmr.default(
         data,
         _floats(data_min, data),
@@ -293,6 +297,7 @@ def ifmr(
         search_step,
         with_offset,
         bits,
+        ascend_epsilon,
     )
     return scale, offset
 
