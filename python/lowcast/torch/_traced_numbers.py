@@ -71,7 +71,7 @@ def _flat(numbers: object) -> list[float]:
     """Empty for a tensor."""
     if isinstance(numbers, (list, tuple)):
         return [number for part in numbers for number in _flat(part)]
-    return [numbers] if isinstance(numbers, (int, float, torch.SymInt)) else []  # type: ignore[list-item]
+    return [numbers] if isinstance(numbers, (int, float, torch.SymInt)) else []
 
 
 def _has_fraction(number: float) -> bool:
@@ -83,4 +83,5 @@ def _known(condition: bool) -> bool:
     # It imports SymPy, which only tracing needs.
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-    return guard_or_false(condition)
+    is_true: bool = guard_or_false(condition)
+    return is_true
