@@ -31,6 +31,8 @@ class W8A8Linear(nn.Module):  # type: ignore[misc]
         dtype: That of ``weight``. A result has the dtype of its input.
     """
 
+    _summed: tuple[int, int] | None  # The identity and version of the codes behind `_sums`.
+
     def __init__(
         self,
         weight_codes: Tensor,
@@ -144,7 +146,7 @@ class W8A8Linear(nn.Module):  # type: ignore[misc]
             raise ValueError("W8A8Linear: input_offset needs an input_scale")
         self.register_buffer("weight_codes", with_fast_strides(self.weight_codes))
         self.register_buffer("_sums", None, persistent=False)
-        self._summed: tuple[int, int] | None = None
+        self._summed = None
         if self.input_offset is not None:
             self._sums_of_codes()
         _pretrained.guard_saving()
