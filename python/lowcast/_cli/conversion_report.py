@@ -10,8 +10,10 @@ from rich.table import Table
 from lowcast._cli import terminal
 from lowcast._cli.terminal import counted, decibels, printable
 from lowcast.checkpoint import Kept, Report
+from lowcast.checkpoint._notes import EXPECTED_SHARE
 
 _FILES_NAMED = 6
+_ANSWERS = {True: "yes", False: "no", None: "untried"}
 
 
 def show_plan(console: Console, plan: Report) -> None:
@@ -25,11 +27,14 @@ def show_plan(console: Console, plan: Report) -> None:
             f"{plan.scheme}{groups}, as {plan.format}"
         )
     console.print(f"{action}\n{_sizes(plan)}, in {counted(len(plan.shards), 'shard')}")
+    notes = list(plan.notes)
+    if plan.quantized_share is not None and plan.quantized_share < EXPECTED_SHARE:
+        console.print(printable(notes.pop(0)), style="yellow")
     for table in (_kept(plan), _loaders(plan)):
         if table.row_count:
             console.print()
             console.print(table)
-    if notes := list(_notes(plan)):
+    if notes := list(_notes(plan, notes)):
         console.print()
         for note in notes:
             console.print(printable(note))
@@ -78,15 +83,18 @@ def _loaders(plan: Report) -> Table:
     for column in table.columns[:-1]:
         column.no_wrap = True
     for loader in plan.loaders:
-        basis = "tests" if loader.tried else "its source"
-        table.add_row(loader.name, "yes" if loader.loads else "no", basis, loader.note)
+        basis = "" if loader.loads is None else "trials" if loader.tried else "its source"
+        table.add_row(loader.name, _ANSWERS[loader.loads], basis, printable(loader.note))
     return table
 
 
-def _notes(plan: Report) -> Iterator[str]:
+def _notes(plan: Report, remarks: Sequence[str]) -> Iterator[str]:
+    for loader in plan.loaders:
+        if loader.note.startswith("with "):  # It needs an argument.
+            yield f"In {loader.name}: {loader.usage.splitlines()[-1]}"
     if plan.tensor_parallel_sizes:
         yield f"Tensor-parallel sizes: {', '.join(map(str, plan.tensor_parallel_sizes))}"
-    yield from plan.notes
+    yield from remarks
     if plan.skipped_files:
         yield f"Files left out (--copy adds them): {_some(_by_folder(plan.skipped_files))}"
 

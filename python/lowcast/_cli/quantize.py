@@ -5,7 +5,8 @@ from functools import partial
 
 from lowcast import checkpoint
 from lowcast._cli import conversion
-from lowcast.checkpoint._options import FORMATS, LOADERS
+from lowcast.checkpoint._options import LOADERS
+from lowcast.checkpoint._formats import FORMATS
 from lowcast.checkpoint._schemes import SCHEMES
 
 SUMMARY = "quantize a checkpoint for transformers, vLLM or vllm-ascend"
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         choices=FORMATS,
-        default=FORMATS[0],
+        default=next(iter(FORMATS)),
         help="ascend is ModelSlim's, for w8a8 and w8a8-static (default: %(default)s)",
     )
     parser.add_argument(

@@ -1,8 +1,7 @@
 """What a tensor is for, as far as its name tells."""
 
-import fnmatch
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 WEIGHT = ".weight"
@@ -24,7 +23,7 @@ def _rule(reason: str, names: str, *, with_children: bool = False) -> Rule:
 HEAD = _rule(
     "output head",
     r"lm_head|lm_head\.\w+|shared_head\.head|embed_out|proj_out|output_projection"
-    r"|vocab_projector|predictions\.decoder",
+    r"|vocab_projector|predictions\.decoder|^head",
 )
 TOWER = _rule(
     "vision or audio tower, or its projector",
@@ -34,42 +33,70 @@ TOWER = _rule(
     with_children=True,
 )
 PREDICTOR = _rule("multi-token prediction", r"mtp|mtp_layers|eh_proj", with_children=True)
-RULES = (
-    HEAD,
-    TOWER,
-    PREDICTOR,
-    _rule("router", r"gate|gate\.wg|router|router\.\w+|shared_expert_gate"),
-    _rule("loaders need it in float", r"kv_b_proj|indexer\.wk|indexer\.weights_proj"),
+ROUTER = _rule("router", r"gate|gate\.wg|router|router\.\w+|shared_expert_gate")
+NEEDED_IN_FLOAT = _rule(
+    "loaders need it in float", r"kv_b_proj|wkv_b|dt_proj|indexer\.wk|indexer\.weights_proj"
 )
-_EMBEDDING = re.compile(r"embed|(^|\.)(wte|wpe|shared|relative_attention_bias)$")
+RULES = (HEAD, TOWER, PREDICTOR, ROUTER, NEEDED_IN_FLOAT)
+_EMBEDDING = re.compile(r"embed|(^|\.)(wte|wpe|tok_emb|shared|relative_attention_bias)$")
 
-# The projections that loaders fuse into one matrix.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("q", "k", "v"),
-    ("wq", "wk", "wv"),
-    ("q_lin", "k_lin", "v_lin"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("wi_0", "wi_1"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
-_FIRST_PARTNER = {name: partners[0] for partners in _FUSED for name in partners}
+# The projections that loaders fuse into one matrix, and the names that they give it.
+_FUSED = {
+    "q_proj k_proj v_proj": "qkv_proj kv_proj",
+    "query key value": "qkv_proj",
+    "q k v": "qkv_proj",
+    "wq wk wv": "wqkv",
+    "q_lin k_lin v_lin": "qkv_proj",
+    "linear_q linear_k linear_v": "",
+    "query_proj key_proj value_proj": "",
+    "to_q to_k to_v": "qkv_proj",
+    "Wq Wk Wv": "",
+    "wq_du wk_dv wv_dv wr_du": "",
+    "fc11 fc12": "gate_up_proj",
+    "gate_proj up_proj": "gate_up_proj",
+    "w1 w3": "w13 gate_up_proj",
+    "c_fc_0 c_fc_1": "gate_up_proj",
+    "wi_0 wi_1": "",
+    "q_a_proj kv_a_proj_with_mqa": "fused_qkv_a_proj",
+    "wq_a wkv wkv_a_with_mqa": "fused_wqa_wkv",
+    "in_proj_qkv in_proj_z": "in_proj_qkvz",
+    "in_proj_b in_proj_a": "in_proj_ba",
+}
+_FIRST_PARTNER = {name: names.split()[0] for names in _FUSED for name in names.split()}
+_FUSED_NAMES = {name: fused.split() for names, fused in _FUSED.items() for name in names.split()}
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Projections that a file holds already fused.
+QUERY_KEY_VALUE = _names("qkv_proj qkv query_key_value wqkv Wqkv W_pack c_attn att_proj w_qkv")
+GATE_UP = _names("gate_up_proj up_gate_proj ff_proj")
+KEY_OR_VALUE = _names("k_proj v_proj wk wv")
 
 # How tensor parallelism divides each projection. Those in neither set are whole on every device.
-SPLIT_BY_COLUMNS = frozenset(
-    {"o_proj", "out_proj", "down_proj", "w2", "fc2", "dense", "dense_4h_to_h", "c_proj"}
-    | {"o", "wo", "Wo", "out_lin", "lin2", "fc_out"}
+SPLIT_BY_COLUMNS = _names(
+    "o_proj out_proj down_proj w2 fc2 dense dense_4h_to_h c_proj o wo Wo wo_b out_lin lin2 fc_out "
+    "proj linear2 linear_2 linear_fc2 linear_out output output_dense output_proj ffn_output "
+    "dense2 layer_2 ff1 ff_out attn_out to_out wo_ud proj_down x_proj pwconv2 pointwise_conv2 "
+    "pointwise_lin2 ffw_layer_2 linear_end"
 )
-_NOT_SPLIT = frozenset({"q_a_proj", "kv_a_proj_with_mqa", "wq_b"})
-SPLIT_BY_ROWS = frozenset(
+_NOT_SPLIT = _names(
+    "q_a_proj kv_a_proj_with_mqa wq_a wq_b wkv wkv_a_with_mqa f_a_proj g_a_proj reduction "
+    "relative_k_proj linear_pos"
+)
+SPLIT_BY_ROWS = (
     (_FIRST_PARTNER.keys() - _NOT_SPLIT)
-    | {"qkv_proj", "query_key_value", "wqkv", "Wqkv", "W_pack", "c_attn", "q_b_proj"}
-    | {"gate_up_proj", "in_proj_qkvz", "in_proj_ba"}
-    | {"fc1", "c_fc", "dense_h_to_4h", "wi", "Wi", "lin1", "fc_in"}
+    | QUERY_KEY_VALUE
+    | GATE_UP
+    | _names(
+        "q_b_proj in_proj in_proj_qkvz in_proj_ba fc1 c_fc dense_h_to_4h wi Wi lin1 fc_in "
+        "linear1 linear_1 linear_fc1 intermediate intermediate_dense ffn dense1 layer_1 ff0 "
+        "kv_proj to_kv wo_a f_b_proj g_b_proj linear_x linear_y receptance proj_up proj_up_gate "
+        "query_global key_global value_global pwconv1 pointwise_conv1 pointwise_lin1 ffw_layer_1 "
+        "linear_start"
+    )
 )
 _PROJECTIONS = SPLIT_BY_COLUMNS | SPLIT_BY_ROWS | _NOT_SPLIT
 
@@ -81,13 +108,24 @@ def last_part(module: str) -> str:
     return module.rpartition(".")[2]
 
 
-def rule_for(module: str) -> Rule | None:
-    return next((rule for rule in RULES if rule.pattern.match(module)), None)
+def rule_for(module: str, rules: Iterable[Rule] = RULES) -> Rule | None:
+    return next((rule for rule in rules if rule.pattern.match(module)), None)
 
 
-def is_projection(module: str) -> bool:
+def is_projection(module: str, more_endings: Iterable[str] = ()) -> bool:
     # Outside the blocks, a `dense` or an `out_proj` belongs to a pooler or a classifier.
-    return last_part(module) in _PROJECTIONS and bool(_IN_NUMBERED_BLOCK.search(module))
+    is_known = last_part(module) in _PROJECTIONS or ends_with(module, more_endings)
+    return is_known and bool(_IN_NUMBERED_BLOCK.search(module))
+
+
+def ends_with(module: str, endings: Iterable[str]) -> bool:
+    return any(module.endswith(f".{ending}") for ending in endings)
+
+
+def fused_names(module: str) -> list[str]:
+    """What loaders may call the matrix that they fuse this one into."""
+    parent, _, name = module.rpartition(".")
+    return [f"{parent}.{fused}" for fused in _FUSED_NAMES.get(name, ())]
 
 
 def is_embedding(module: str) -> bool:
@@ -100,18 +138,6 @@ def fusion_key(module: str) -> str:
         return expert[1]
     parent, _, name = module.rpartition(".")
     return f"{parent}.{_FIRST_PARTNER.get(name, name)}"
-
-
-def compile_ignore(pattern: str) -> Callable[[str], object]:
-    """A test of module names: `re:` and a regular expression, or else parts with wildcards."""
-    if pattern.startswith("re:"):
-        try:
-            return re.compile(pattern.removeprefix("re:")).match
-        except re.error as error:
-            raise ValueError(f"ignore {pattern!r}: not a regular expression: {error}") from None
-    parts = pattern.removesuffix(WEIGHT).strip(".")
-    glob = re.compile(fnmatch.translate(f"*.{parts}.*"))
-    return lambda module: glob.match(f".{module}.")
 
 
 def natural_order(name: str) -> str:

@@ -11,7 +11,8 @@ import numpy as np
 
 import lowcast
 from lowcast._files.safetensors import Spec
-from lowcast._models.roles import WEIGHT
+from lowcast.checkpoint._layers import PlannedLayer
+from lowcast.checkpoint._methods import Method
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._values import FLOAT32, FLOAT_DTYPES, Array, DType, Values
 
@@ -51,14 +52,11 @@ class Job(ABC):
     @abstractmethod
     def run(self, start: int, stop: int) -> Piece: ...
 
-    def refusal(self, fault: str) -> ValueError:
-        return ValueError(f"{self.values.path}: tensor {self.values.origin.name!r} {fault}")
-
     def _not_finite(self, start: int, stop: int, dtype: DType) -> ValueError:
         """The error for rows that held NaN or Inf once they were read as `dtype`."""
         if _is_finite(self.values.read(start, stop, self.values.dtype)):
-            return self.refusal(f"holds values beyond the range of {dtype.name}")
-        return self.refusal("holds NaN or Inf")
+            return refusal(self.values, f"holds values beyond the range of {dtype.name}")
+        return refusal(self.values, "holds NaN or Inf")
 
 
 class Copy(Job):
@@ -81,23 +79,13 @@ class Copy(Job):
         return Piece({name: (start * self.values.columns, rows)})
 
 
-class Quantize(Job):
-    """Quantizes a matrix. Each format says how the codes and scales are stored."""
+class Packing(ABC):
+    """How a format stores one layer's codes and scales."""
 
-    __slots__ = ("dtype", "scheme")
+    __slots__ = ("layer",)
 
-    def __init__(self, values: Values, scheme: Scheme, dtype: DType) -> None:
-        super().__init__(values)
-        self.scheme = scheme
-        self.dtype = dtype
-
-    @property
-    def module(self) -> str:
-        return self.values.name.removesuffix(WEIGHT)
-
-    @property
-    def row_multiple(self) -> int:
-        return self.scheme.block_rows
+    def __init__(self, layer: PlannedLayer) -> None:
+        self.layer = layer
 
     @abstractmethod
     def specs(self) -> dict[str, Spec]:
@@ -107,31 +95,60 @@ class Quantize(Job):
     def encode(self, quantized: lowcast.QuantizedTensor, start: int) -> dict[str, Array]:
         """Their parts for the rows from `start` on."""
 
-    @abstractmethod
     def constants(self) -> dict[str, Array]:
         """The module's other tensors."""
+        return {}
+
+
+class Quantize(Job):
+    """Has a method choose a layer's codes, and a format pack them."""
+
+    __slots__ = ("_method", "_packing")
+
+    def __init__(self, method: Method, packing: Packing) -> None:
+        super().__init__(packing.layer.weight)
+        self._method = method
+        self._packing = packing
+
+    @property
+    def module(self) -> str:
+        return self._packing.layer.module
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._packing.layer.scheme
+
+    @property
+    def row_multiple(self) -> int:
+        return self.scheme.block_rows
 
     def outputs(self) -> dict[str, Spec]:
-        specs = self.specs() | {key: Spec(x.dtype, x.shape) for key, x in self.constants().items()}
+        constants = {key: Spec(x.dtype, x.shape) for key, x in self._packing.constants().items()}
+        specs = self._packing.specs() | constants
         return {f"{self.module}.{key}": spec for key, spec in specs.items()}
 
     def run(self, start: int, stop: int) -> Piece:
+        packing, model_dtype = self._packing, self._packing.layer.dtype
         dtype = FLOAT32 if self.values.dtype.itemsize > 4 else self.values.dtype
         rows = self.values.read(start, stop, dtype)
-        quantized = self.scheme.quantize(rows, self.dtype)
+        quantized = self._method(rows, self.scheme, model_dtype)
         signal, noise = lowcast.squared_error(rows, quantized)
         if not math.isfinite(signal):
             raise self._not_finite(start, stop, dtype)
         if not math.isfinite(noise):
-            raise self.refusal(f"holds values too large for a model in {self.dtype.name}")
-        specs = self.specs()
+            raise refusal(self.values, f"holds values too large for a model in {model_dtype.name}")
+        specs = packing.specs()
         parts = {
             key: (start * math.prod(specs[key].shape) // self.values.rows, part)
-            for key, part in self.encode(quantized, start).items()
+            for key, part in packing.encode(quantized, start).items()
         }
         if start == 0:
-            parts |= {key: (0, constant) for key, constant in self.constants().items()}
+            parts |= {key: (0, constant) for key, constant in packing.constants().items()}
         return Piece({f"{self.module}.{key}": part for key, part in parts.items()}, signal, noise)
+
+
+def refusal(values: Values, fault: str) -> ValueError:
+    return ValueError(f"{values.path}: tensor {values.origin.name!r} {fault}")
 
 
 def nonzero_scale(quantized: lowcast.QuantizedTensor) -> Array:

@@ -1,104 +1,254 @@
-"""Which programs load an output, and over how many devices."""
+"""Whether each loader takes an output, by what it did with a small model of the same family."""
 
-from collections.abc import Iterator
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-from lowcast._models import roles
-from lowcast.checkpoint import _experts
-from lowcast.checkpoint._formats import modelslim
+from lowcast._models import roles, trials
+from lowcast._models.trials import Outcome
+from lowcast.checkpoint import _tensor_parallel, _usage
+from lowcast.checkpoint._formats import FORMATS
+from lowcast.checkpoint._formats.format import Format
+from lowcast.checkpoint._layers import PlannedModel
 from lowcast.checkpoint._report import Loader
-from lowcast.checkpoint._schemes import Scheme
+from lowcast.checkpoint._schemes import SCHEMES
 from lowcast.checkpoint._selection import Selection
 from lowcast.checkpoint._source import Source
-from lowcast.checkpoint._values import Values
 
-_MAX_DEVICES = 64
+_TITLES = {"transformers": "transformers", "vllm": "vLLM", "vllm-ascend": "vllm-ascend"}
 _VLLM_GROUP_SIZES = (32, 64, 128)
-_KEY_OR_VALUE = frozenset({"k_proj", "v_proj", "wk", "wv"})
-# transformers reaches for `weight` while it initialises these, and 4-bit layers have none.
-_NEED_UNPACKED_WEIGHTS = frozenset(
-    {"t5", "mt5", "umt5", "longt5", "switch_transformers", "pix2struct", "pop2piano", "udop"}
-    | {"mamba", "mamba2", "falcon_mamba", "rwkv", "recurrent_gemma"}
-    | {"falcon", "gpt_bigcode", "kosmos-2", "nanochat"}
-)
+_WITHOUT_GENERATION = re.compile(r"((?<!LMHead)Model|ForSequenceClassification)$")
 
 
-def loaders(source: Source, selection: Selection, scheme: Scheme, format: str) -> Iterator[Loader]:
-    if format == modelslim.NAME:
-        yield Loader("transformers", False, False, "it does not know ModelSlim's format")
-        yield Loader("vLLM", False, False, "it needs the vllm-ascend plugin for this format")
-        flags = f"--quantization ascend --dtype {modelslim.loaded_dtype(source.dtype).name}"
-        yield Loader("vllm-ascend", True, False, f"with {flags}")
-        return
-    experts = [values for values in selection.values if _is_expert(values)]
-    quantized = sum(values.name not in selection.reasons for values in experts)
-    fault = _transformers_fault(source, scheme, quantized > 0, quantized < len(experts))
-    advice = "with dtype=torch.bfloat16" if scheme.microscaling else ""
-    yield Loader("transformers", fault is None, True, fault or advice)
-
-    if scheme.name == "w4a16" and scheme.block_columns not in _VLLM_GROUP_SIZES:
-        yield Loader("vLLM", False, False, "it takes the group sizes 32, 64 and 128")
-    else:
-        advice = "int8 is reported to fail on Blackwell GPUs" if scheme.format == "int8" else ""
-        yield Loader("vLLM", True, False, advice)
-
-    if scheme.name == "w4a16":
-        loads = quantized == len(selection.chosen)
-        yield Loader("vllm-ascend", loads, False, "" if loads else "it takes w4a16 only in experts")
-    else:
-        loads = scheme.block_columns is None
-        yield Loader("vllm-ascend", loads, False, "" if loads else f"it has no {scheme.name}")
+class Finding(NamedTuple):
+    outcome: Outcome
+    note: str = ""
+    tried: bool = True
 
 
-def _is_expert(values: Values) -> bool:
-    module, _, kind = values.name.rpartition(".")
-    return kind == "weight" and bool(roles.ROUTED_EXPERT.match(module))
+@dataclass(frozen=True)
+class Verdicts:
+    loaders: tuple[Loader, ...]
+    tensor_parallel_sizes: tuple[int, ...]
+    unpack_at_load: bool
 
 
-def _transformers_fault(
-    source: Source, scheme: Scheme, quantized_experts: bool, float_experts: bool
-) -> str | None:
-    if scheme.bits == 4 and source.model_types & _NEED_UNPACKED_WEIGHTS:
-        return "it cannot build this model type with packed weights"
-    fused_only = _experts.fused_only_type(source)
-    if fused_only == "llama4_text":  # It gets a Linear for each expert.
+@dataclass(frozen=True)
+class Evidence:
+    """The trials that bear on one conversion."""
+
+    source: Source
+    selection: Selection
+    model: PlannedModel
+    format: Format
+
+    @cached_property
+    def _trial(self) -> trials.Trial | None:
+        return trials.trial_of(self.source.model_types[0])
+
+    @cached_property
+    def _experts(self) -> tuple[bool, bool]:
+        """Whether some routed experts are quantized, and whether some are in float."""
+        in_float = self.model.float_modules
+        return (
+            any(roles.ROUTED_EXPERT.match(layer.module) for layer in self.model.layers),
+            any(map(roles.ROUTED_EXPERT.match, in_float))
+            or any(module.endswith(".experts") for module in in_float),
+        )
+
+    def cases(self, scheme: str | None = None, *, float_experts: bool = False) -> list[str]:
+        """The trials that this conversion is like, or would be like with other options."""
+        scheme = scheme or self.model.scheme.name
+        quantized, in_float = self._experts
+        cases = [scheme, trials.SOME_LAYERS] if self._treats_some_layers_apart else [scheme]
+        if (in_float and not quantized) or float_experts:
+            cases = list(map(trials.float_experts, cases))
+        elif in_float:
+            cases.append(trials.some_experts(SCHEMES[scheme].bits))
+        elif SCHEMES[scheme].group_sizes and self._has_only_experts:
+            cases = [trials.only_experts(scheme)]  # vllm-ascend has int4 for nothing else.
+        return [trials.in_format(self.format.name, case) for case in cases]
+
+    @cached_property
+    def _has_only_experts(self) -> bool:
+        return all(roles.ROUTED_EXPERT.match(layer.module) for layer in self.model.layers)
+
+    @cached_property
+    def _treats_some_layers_apart(self) -> bool:
+        exceptions = (
+            name.removesuffix(roles.WEIGHT)
+            for name, reason in self.selection.reasons.items()
+            if reason.is_exception
+        )
+        others = (layer.module for layer in self.model.layers if layer.scheme != self.model.scheme)
+        float_modules = set(self.model.float_modules)
+        return any(
+            not roles.ROUTED_EXPERT.match(module)
+            for module in (*(name for name in exceptions if name in float_modules), *others)
+        )
+
+    def finding(self, column: str, cases: Sequence[str]) -> Finding:
+        outer, *inner = self.source.model_types
+        trial = self._trial
+        outcome = trial.outcome(column, cases) if trial else Outcome.UNTRIED
+        if inner and not (trial and "/".join(inner) in trial.parts):
+            # What went wrong with the language model alone would go wrong here too.
+            alone = trials.trial_of(inner[-1])
+            outcome = max(outcome, alone.outcome(column, cases) if alone else outcome)
+        if outcome > Outcome.UNTRIED:
+            return Finding(outcome)
+        if difference := self._difference(column) or (
+            outcome == Outcome.UNTRIED and f"no such trial ran for the model type {outer!r}"
+        ):
+            return Finding(Outcome.UNTRIED, difference, tried=False)
+        return Finding(outcome)
+
+    def _difference(self, column: str) -> str | None:
+        """What this model has that those of the trials did not."""
+        trial, (_, *inner) = self._trial, self.source.model_types
+        if trial is None:
+            return None
+        if "/".join(inner) not in trial.parts:
+            return f"no trial had a language model of the type {(inner or ['none'])[-1]!r}"
+        names = {roles.last_part(layer.module) for layer in self.model.layers}
+        if any(self._experts):
+            names.add(trials.EXPERTS)
+        if unknown := sorted(names.difference(trial.layers)):
+            return f"no trial of this model type had a layer called {unknown[0]}"
+        classes = self.source.config.get("architectures")
+        # vLLM has code of its own for each class, where transformers' heads share theirs.
+        by_class = column.startswith("vllm") and trial.architectures and isinstance(classes, list)
+        if by_class and classes and classes[0] not in trial.architectures:
+            return f"no trial of this model type had the class {classes[0]}"
         return None
-    if quantized_experts and fused_only:
-        return "it would make up random experts; it loads this model type with --ignore experts"
-    if quantized_experts and scheme.name not in ("fp8", "w4a16", "mxfp4"):
-        return "it reads experts only in fp8, w4a16 and mxfp4"
-    if float_experts and scheme.format != "float8_e4m3fn":
-        return f"beside {scheme.name}, it fails on float experts or makes up random ones"
-    return None
+
+    def cures(self, columns: Sequence[str]) -> Iterator[str]:
+        """Other options with which one of these columns is right."""
+
+        def works(cases: Sequence[str]) -> bool:
+            return any(self.finding(column, cases).outcome == Outcome.RIGHT for column in columns)
+
+        others = [name for name, each in SCHEMES.items() if self.format.holds(each)]
+        if schemes := [name for name in others if works(self.cases(name))]:
+            yield f"--scheme {' or '.join(schemes[:3])}"
+        if self._experts[0] and works(self.cases(float_experts=True)):
+            yield "--ignore experts"
+        if len(self.cases()) > 1 and works(self.cases()[:1]):
+            yield "one scheme for all layers"
 
 
-def attention_heads(source: Source) -> int | None:
-    return source.setting(
-        "num_attention_heads", "num_heads", "n_head", "n_heads", "encoder_attention_heads"
-    )
+def renames(source: Source) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for trial in filter(None, map(trials.trial_of, source.model_types)):
+        for name, others in trial.renames.items():
+            found[name] += others
+    return found
 
 
-def tensor_parallel_sizes(source: Source, selection: Selection, scheme: Scheme) -> list[int]:
-    """The device counts that divide the heads, and leave whole blocks in every slice."""
-    heads = attention_heads(source)
-    key_heads = source.setting("num_key_value_heads", "num_kv_heads") or heads
-    layers = {
-        (roles.last_part(values.name.removesuffix(roles.WEIGHT)), values.shape)
-        for values in selection.chosen
+def judge(evidence: Evidence, counting: Collection[str]) -> Verdicts:
+    """Raises ValueError if a loader that counts would run a wrong model with no error."""
+    sizes = _tensor_parallel.sizes(evidence.source, evidence.model)
+    in_transformers, unpack_at_load = _in_transformers(evidence)
+    findings = {
+        "transformers": in_transformers,
+        "vllm": _in_vllm(evidence, "vllm", sizes),
+        "vllm-ascend": _in_vllm(evidence, "vllm-ascend", sizes),
     }
+    for loader in findings.keys() - evidence.format.loaders:
+        findings[loader] = Finding(Outcome.RAISES, "it does not read this format", tried=False)
+    for loader in counting:
+        if loader in findings and findings[loader].outcome == Outcome.WRONG:
+            raise ValueError(_refusal(evidence, loader, findings))
+    loaders = tuple(_loader(evidence, name, finding) for name, finding in findings.items())
+    column = "vllm" if "vllm" in evidence.format.loaders else "vllm-ascend"
+    case = trials.in_format(evidence.format.name, trials.TENSOR_PARALLEL)
+    if evidence.finding(column, [case]).outcome > Outcome.UNTRIED:
+        sizes = sizes[:1]
+    return Verdicts(loaders, tuple(sizes), unpack_at_load)
 
-    def fits(name: str, shape: tuple[int, ...], devices: int) -> bool:
-        if name in roles.SPLIT_BY_COLUMNS:
-            return shape[1] % (devices * (scheme.block_columns or 1)) == 0
-        if name in _KEY_OR_VALUE and key_heads:  # With more devices than heads, heads are copied.
-            devices = min(devices, key_heads)
-        if name == "gate_up_proj":  # Each half is divided on its own.
-            devices *= 2 if devices > 1 else 1
-        return name not in roles.SPLIT_BY_ROWS or shape[0] % (devices * scheme.block_rows) == 0
 
-    return [
-        devices
-        for devices in range(1, _MAX_DEVICES + 1)
-        if (heads or devices) % devices == 0
-        and (key_heads is None or key_heads % devices == 0 or devices % key_heads == 0)
-        and all(fits(name, shape, devices) for name, shape in layers)
-    ]
+def _in_transformers(evidence: Evidence) -> tuple[Finding, bool]:
+    plain, unpacking = (
+        evidence.finding(each, evidence.cases()) for each in _columns("transformers")
+    )
+    if _may_embed_sentences(evidence.source):
+        plain = max(plain, Finding(Outcome.RAISES))
+    # Unpacking depends on no module's name, which makes it the safer way for an untried family.
+    is_untried = plain.outcome == unpacking.outcome == Outcome.UNTRIED
+    if plain.outcome <= unpacking.outcome and not is_untried:
+        return plain, False
+    if unpacking.outcome == Outcome.RIGHT and evidence.model.scheme.activations:
+        unpacking = unpacking._replace(note="it keeps the activations in float")
+    return unpacking, True
+
+
+def _may_embed_sentences(source: Source) -> bool:
+    """sentence-transformers calls a model in a way that skips the hook which unpacks its weights."""
+    classes = source.config.get("architectures")
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    return "modules.json" in source.files or bool(_WITHOUT_GENERATION.search(name))
+
+
+def _in_vllm(evidence: Evidence, loader: str, sizes: Sequence[int]) -> Finding:
+    finding, scheme = evidence.finding(loader, evidence.cases()), evidence.model.scheme
+    if finding.outcome > Outcome.UNTRIED:
+        return finding
+    if scheme.group_size not in (None, *_VLLM_GROUP_SIZES):
+        return Finding(Outcome.RAISES, "its kernels take groups of 32, 64 and 128", tried=False)
+    if 1 not in sizes:
+        return Finding(Outcome.RAISES, "each part of a fused layer must hold whole blocks")
+    if finding.outcome == Outcome.RIGHT and loader == "vllm":
+        if scheme.microscaling:
+            return finding._replace(note="on Blackwell GPUs it quantizes the activations too")
+        if scheme.format == "int8":
+            return finding._replace(note="int8 is reported to fail on Blackwell GPUs")
+    if finding.outcome == Outcome.RIGHT and loader == "vllm-ascend" and not scheme.is_integer:
+        return finding._replace(note="only an Ascend 950 runs float codes")
+    return finding
+
+
+def _columns(loader: str) -> tuple[str, ...]:
+    return (loader, trials.UNPACKING) if loader == "transformers" else (loader,)
+
+
+def _loader(evidence: Evidence, name: str, finding: Finding) -> Loader:
+    title, source = _TITLES[name], evidence.source
+    if finding.outcome > Outcome.UNTRIED:
+        return Loader(title, False, finding.tried, finding.note or _fault(evidence, name, finding))
+    if name == "transformers":
+        # It decodes MX to bfloat16, whatever the model's type.
+        needs_type = evidence.model.scheme.microscaling and source.dtype.name != "bfloat16"
+        usage = _usage.in_transformers(source.config, "bfloat16" if needs_type else None)
+        argument = 'dtype="bfloat16"' * needs_type
+    else:
+        argument = evidence.format.server_flags(source.dtype)
+        usage = _usage.in_vllm(argument)
+    note = "; ".join(filter(None, (argument and f"with {argument}", finding.note)))
+    return Loader(title, finding.outcome == Outcome.RIGHT or None, finding.tried, note, usage)
+
+
+def _fault(evidence: Evidence, loader: str, finding: Finding) -> str:
+    is_silent = finding.outcome == Outcome.WRONG
+    fault = "it would run a wrong model with no error" if is_silent else "it raises an error"
+    cures = list(evidence.cures(_columns(loader)))
+    for other in FORMATS.values():
+        case = trials.in_format(other.name, evidence.model.scheme.name)
+        fits = loader in other.loaders and other.holds(evidence.model.scheme)
+        is_right = fits and evidence.finding(loader, [case]).outcome == Outcome.RIGHT
+        if is_right and other is not evidence.format:
+            cures.insert(0, f"--format {other.name}")
+    return fault + (f"; it takes {', or '.join(cures)}" if cures else "")
+
+
+def _refusal(evidence: Evidence, loader: str, findings: dict[str, Finding]) -> str:
+    source = evidence.source
+    fault = _fault(evidence, loader, findings[loader]).removeprefix("it ")
+    working = [name for name, finding in findings.items() if finding.outcome == Outcome.RIGHT]
+    way_out = " or ".join(f"--for {name}" for name in working or ["lowcast"])
+    return (
+        f"{source.name}: with {source.model_types[0]} in {evidence.model.scheme.name}, "
+        f"{_TITLES[loader]} {fault}. To write it for another loader, add {way_out}"
+    )

@@ -1,26 +1,36 @@
 """What the user asks of `quantize`, checked before any file is read."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from lowcast._files import activation_scales
 from lowcast._files.activation_scales import ActivationScales
-from lowcast.checkpoint._formats import compressed_tensors, modelslim
-from lowcast.checkpoint._schemes import Scheme, find_scheme
+from lowcast.checkpoint._formats import FORMATS
+from lowcast.checkpoint._formats.format import Format
+from lowcast.checkpoint._schemes import SCHEMES, Scheme, find_scheme
 
-FORMATS = (compressed_tensors.NAME, modelslim.NAME)
-LOADERS = ("transformers", "vllm", "vllm-ascend", "lowcast")
+# lowcast reads every format, so no limit of another loader applies.
+OWN_LOADER = "lowcast"
+LOADERS = ("transformers", "vllm", "vllm-ascend", OWN_LOADER)
 
 
 @dataclass(frozen=True)
 class Options:
     scheme: Scheme
-    format: str = compressed_tensors.NAME
+    format: str
     ignore: tuple[str, ...] = ()
     loader: str | None = None
     calibration_file: str = ""
     calibration: ActivationScales | None = None
+
+    @property
+    def writer(self) -> Format:
+        return FORMATS[self.format]
+
+    @property
+    def loaders_that_count(self) -> tuple[str, ...]:
+        return (self.loader,) if self.loader else self.writer.default_loaders
 
 
 def read_options(
@@ -31,19 +41,31 @@ def read_options(
     loader: str | None,
     calibration: str | os.PathLike[str] | None,
 ) -> Options:
-    scheme, format = scheme.lower(), format.lower()
     found = find_scheme(scheme, group_size)
-    if format not in FORMATS:
-        raise ValueError(f"there is no format {format!r}; choose from {', '.join(FORMATS)}")
-    if format == modelslim.NAME and scheme not in modelslim.LABELS:
-        raise ValueError(f"the format {format} has {' and '.join(modelslim.LABELS)}, not {scheme}")
+    writer = FORMATS[_choice("format", format, FORMATS)]
+    if not writer.holds(found):
+        held = " and ".join(name for name, each in SCHEMES.items() if writer.holds(each))
+        raise ValueError(f"the format {writer.name} has {held}, not {found.name}")
     if found.activations == "static" and calibration is None:
-        raise ValueError(f"{scheme} needs --calibration: the file that `lowcast calibrate` writes")
+        raise ValueError(
+            f"{found.name} needs --calibration: the file that `lowcast calibrate` writes"
+        )
     if found.activations != "static" and calibration is not None:
-        raise ValueError(f"a calibration file is for the scheme w8a8-static, not {scheme}")
+        static = " or ".join(name for name, each in SCHEMES.items() if each.activations == "static")
+        raise ValueError(f"a calibration file is for the scheme {static}, not {found.name}")
+    if loader is not None:
+        loader = _choice("loader", loader, LOADERS)
+        if loader not in (*writer.loaders, OWN_LOADER):
+            raise ValueError(f"{loader} does not read the format {writer.name}")
     patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    options = Options(found, format, patterns, loader)
+    options = Options(found, writer.name, patterns, loader)
     if calibration is None:
         return options
     scales = activation_scales.read(calibration)
     return replace(options, calibration_file=os.fspath(calibration), calibration=scales)
+
+
+def _choice(kind: str, given: str, choices: Collection[str]) -> str:
+    if str(given).lower() not in choices:
+        raise ValueError(f"there is no {kind} {given!r}; choose from {', '.join(choices)}")
+    return given.lower()

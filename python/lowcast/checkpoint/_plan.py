@@ -1,21 +1,22 @@
 """Everything about a conversion that the headers tell: the jobs, the files and the report."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lowcast._files.activation_scales import InputScales
 from lowcast._models import roles
 from lowcast._models.roles import WEIGHT, natural_order
-from lowcast.checkpoint import _experts, _loaders, _static
-from lowcast.checkpoint._formats import compressed_tensors, modelslim
+from lowcast.checkpoint import _experts, _notes, _static
 from lowcast.checkpoint._jobs import Copy, Job, Quantize
+from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
+from lowcast.checkpoint._loaders import Evidence, judge, renames
+from lowcast.checkpoint._methods.nearest import nearest
 from lowcast.checkpoint._options import Options
 from lowcast.checkpoint._report import Kept, Layer, Report
-from lowcast.checkpoint._schemes import SCHEMES
-from lowcast.checkpoint._selection import Selection, select
+from lowcast.checkpoint._selection import EMBEDDING, Selection, select
 from lowcast.checkpoint._source import CONFIG_FILE, Source, nested_configs
 from lowcast.checkpoint._values import FLOAT32, FLOAT_DTYPES, DType, Values
 
@@ -33,44 +34,83 @@ class Plan:
 
 
 def plan_quantize(source: Source, destination: str, options: Options) -> Plan:
-    scheme, is_ascend = options.scheme, options.format == modelslim.NAME
-    # There, loaders look for each expert on its own even if it is not quantized.
-    split_float_experts = is_ascend or _experts.fused_only_type(source) == "llama4_text"
-    selection = select(source, scheme, options.ignore, split_float_experts=split_float_experts)
-    jobs = list(_jobs(source, selection, options))
+    format = options.writer
+    selection = select(
+        source, options.scheme, options.ignore, split_float_experts=format.splits_float_experts
+    )
+    model = _planned_model(source, selection, options)
+    verdicts = judge(Evidence(source, selection, model, format), options.loaders_that_count)
+    model = replace(model, unpack_at_load=verdicts.unpack_at_load)
 
+    layers = {layer.weight.name: layer for layer in model.layers}
+    jobs = [
+        Quantize(nearest, format.packing(layers[values.name]))
+        if values.name in layers
+        else Copy(values, source.dtype if values.is_decoded else values.dtype)
+        for values in selection.values
+    ]
     config = copy.deepcopy(source.config)
     if not any(key in config for key in ("dtype", "torch_dtype")):
         # A loader would go by the first float tensor, which may be one of FP8.
         config["dtype"] = source.dtype.name
-    documents: dict[str, Any] = {}
-    if is_ascend:
-        documents[modelslim.DESCRIPTION_FILE] = modelslim.description(scheme, jobs)
-    else:
-        config["quantization_config"] = compressed_tensors.quantization_config(
-            scheme, _modules(selection.chosen), _float_modules(selection)
-        )
+    documents = format.describe(model, jobs, config)
     kept = [
-        Kept(job.values.name, job.values.shape, _output_bytes(job), *reason)
+        Kept(job.values.name, job.values.shape, _output_bytes(job), reason.text, reason.remedy)
         for job in jobs
         if (reason := selection.reasons.get(job.values.name))
     ]
+    share, shortfall = _notes.quantized_share(selection)
     return _plan(
         source,
         jobs,
-        modelslim.SHARD_STEM if is_ascend else "model",
+        format.shard_stem,
         documents | {CONFIG_FILE: config},
-        selection.chosen,
+        [Layer(each.module, each.weight.shape, scheme=each.scheme.name) for each in model.layers],
         destination=destination,
-        scheme=scheme.name,
-        format=options.format,
-        group_size=scheme.block_columns if scheme.name == "w4a16" else None,
+        scheme=model.scheme.name,
+        format=format.name,
+        group_size=model.scheme.group_size,
         dtype=source.dtype.name,
         kept=tuple(sorted(kept, key=lambda item: natural_order(item.name))),
-        loaders=tuple(_loaders.loaders(source, selection, scheme, options.format)),
-        tensor_parallel_sizes=tuple(_loaders.tensor_parallel_sizes(source, selection, scheme)),
-        notes=tuple(_notes(source, options, selection)),
+        loaders=verdicts.loaders,
+        tensor_parallel_sizes=verdicts.tensor_parallel_sizes,
+        quantized_share=share,
+        notes=(*shortfall, *_notes.of_quantizing(source, options, model)),
     )
+
+
+def _planned_model(source: Source, selection: Selection, options: Options) -> PlannedModel:
+    scheme, dtype = selection.scheme, options.writer.loaded_dtype(source.dtype)
+    scales: dict[str, InputScales] = {}
+    if options.calibration is not None:
+        # An expert sees too few tokens to be calibrated, and no loader takes a static one.
+        dense = [name for name in _modules(selection.chosen) if not roles.ROUTED_EXPERT.match(name)]
+        scales = _static.input_scales(
+            options.calibration_file, options.calibration, dense, _modules(selection.values), dtype
+        )
+    without_scales = scheme.per_token() if scheme.activations == "static" else scheme
+    biases = {values.name: values for values in selection.values if values.name.endswith(".bias")}
+    layers = []
+    for weight in selection.chosen:
+        module = weight.name.removesuffix(WEIGHT)
+        own = scheme if module in scales else without_scales
+        bias = biases.get(f"{module}.bias")
+        layers.append(PlannedLayer(weight, own, dtype, bias, scales.get(module)))
+
+    in_float = _modules(
+        values
+        for values in selection.values
+        if len(values.shape) == 2 and selection.reasons.get(values.name, EMBEDDING) != EMBEDDING
+    )
+    in_float += selection.fused_float_experts
+    # A tied head is in no file, so its rule always applies.
+    parts = [roles.HEAD] + [
+        rule
+        for rule in (roles.TOWER, roles.PREDICTOR)
+        if rule in selection.rules and any(map(rule.pattern.match, in_float))
+    ]
+    in_float = [module for module in in_float if not roles.rule_for(module, parts)]
+    return PlannedModel(scheme, layers, in_float, parts, renames(source))
 
 
 def plan_dequantize(source: Source, destination: str, dtype: DType | None) -> Plan:
@@ -93,7 +133,7 @@ def plan_dequantize(source: Source, destination: str, dtype: DType | None) -> Pl
         [Copy(values, dtype_of(values)) for values in _experts.join(source)],
         "model",
         {CONFIG_FILE: config},
-        [values for values in source.values if values.is_decoded],
+        [Layer(v.name.removesuffix(WEIGHT), v.shape) for v in source.values if v.is_decoded],
         destination=destination,
         scheme=None,
         format="float",
@@ -102,7 +142,7 @@ def plan_dequantize(source: Source, destination: str, dtype: DType | None) -> Pl
         kept=(),
         loaders=(),
         tensor_parallel_sizes=(),
-        notes=tuple(_dropped(source)),
+        notes=tuple(_notes.of_dropped_tensors(source)),
     )
 
 
@@ -111,7 +151,7 @@ def _plan(
     jobs: Sequence[Job],
     stem: str,
     documents: dict[str, Any],
-    converted: Sequence[Values],
+    layers: Sequence[Layer],
     **fields: Any,
 ) -> Plan:
     shards = _shards(jobs, stem)
@@ -127,15 +167,14 @@ def _plan(
     if len(shards) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": dict(sorted(weight_map.items()))}
         documents = {f"{stem}.safetensors.index.json": index} | documents
-    layers = [Layer(values.name.removesuffix(WEIGHT), values.shape) for values in converted]
     report = Report(
         source=source.name,
         source_bytes=source.stored_bytes,
         output_bytes=size,
         shards=tuple(shards),
         layers=tuple(sorted(layers, key=lambda layer: natural_order(layer.name))),
-        copied_files=tuple(source.copied_files),
-        skipped_files=tuple(source.skipped_files),
+        copied_files=(),
+        skipped_files=(),
         **fields,
     )
     return Plan(source, shards, documents, report)
@@ -168,69 +207,5 @@ def _output_bytes(job: Job) -> int:
     return sum(spec.nbytes for spec in job.outputs().values())
 
 
-def _jobs(source: Source, selection: Selection, options: Options) -> Iterator[Job]:
-    is_ascend = options.format == modelslim.NAME
-    dtype = modelslim.loaded_dtype(source.dtype) if is_ascend else source.dtype
-    scales: dict[str, InputScales] = {}
-    if options.calibration is not None:
-        # An expert sees too few tokens to be calibrated, and no loader takes a static one.
-        dense = [name for name in _modules(selection.chosen) if not roles.ROUTED_EXPERT.match(name)]
-        scales = _static.input_scales(
-            options.calibration_file, options.calibration, dense, _modules(selection.values), dtype
-        )
-    biases = {values.name: values for values in selection.values if values.name.endswith(".bias")}
-    for values in selection.values:
-        if values.name in selection.reasons:
-            yield Copy(values, source.dtype if values.is_decoded else values.dtype)
-        else:
-            module = values.name.removesuffix(WEIGHT)
-            bias = biases.get(f"{module}.bias")
-            yield _quantize_job(values, dtype, options, scales.get(module), bias)
-
-
-def _quantize_job(
-    values: Values, dtype: DType, options: Options, scales: InputScales | None, bias: Values | None
-) -> Quantize:
-    scheme = options.scheme
-    if scheme.activations == "static" and scales is None:
-        scheme = SCHEMES["w8a8"]
-    if options.format == compressed_tensors.NAME:
-        input_scale = None if scales is None else scales.symmetric_scale
-        return compressed_tensors.Linear(values, scheme, dtype, input_scale)
-    if scales is None:
-        return modelslim.DynamicLinear(values, scheme, dtype)
-    return modelslim.StaticLinear(values, scheme, dtype, scales.scale, scales.offset, bias)
-
-
-def _modules(tensors: Sequence[Values]) -> list[str]:
+def _modules(tensors: Iterable[Values]) -> list[str]:
     return [values.name.removesuffix(WEIGHT) for values in tensors if values.name.endswith(WEIGHT)]
-
-
-def _float_modules(selection: Selection) -> list[str]:
-    """Those that may be a Linear. Only the model's code knows which are."""
-    matrices = [v for v in selection.values if len(v.shape) == 2 and v.name in selection.reasons]
-    return sorted([*_modules(matrices), *selection.fused_float_modules], key=natural_order)
-
-
-def _notes(source: Source, options: Options, selection: Selection) -> Iterator[str]:
-    if _loaders.attention_heads(source) is None:
-        yield "The config has no count of heads, which a tensor-parallel size must also divide."
-    if source.quantization:
-        yield (
-            f"The source is already quantized ({source.quantization}). "
-            "Errors are measured against its decoded weights."
-        )
-    yield from _dropped(source)
-    if calibration := options.calibration:
-        yield (
-            f"Input scales are from {calibration.model}, by {calibration.method} "
-            f"over {calibration.tokens:,} tokens."
-        )
-        if any(map(roles.ROUTED_EXPERT.match, _modules(selection.chosen))):
-            yield "Routed experts scale their inputs per token, as in w8a8."
-
-
-def _dropped(source: Source) -> Iterator[str]:
-    if names := source.dropped_tensors:
-        more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-        yield f"The source's activation scales are dropped: {names[0]}{more}."

@@ -14,6 +14,8 @@ class Layer:
     shape: tuple[int, ...]
     sqnr_db: float | None = None
     """10 log10(sum of w² / sum of error²): infinite if exact, and None if not measured."""
+    scheme: str | None = None
+    """None for a layer that is decoded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +38,7 @@ class Loader:
     loads: bool | None
     """True if a plain load gives the right model, False if it does not, and None if untried."""
     tried: bool
-    """True if the answer comes from running it on small models, False if from its source."""
+    """True if the answer comes from running it on small models of this family."""
     note: str = ""
     usage: str = ""
     """Python lines or a shell command that load it rightly, with MODEL for its folder or id."""
@@ -63,12 +65,14 @@ class Report:
     copied_files: tuple[str, ...]
     skipped_files: tuple[str, ...]
     notes: tuple[str, ...]
-    revision: str | None = None
-    """The commit of a model from the hub."""
     written: bool = False
     resumed_shards: int = 0
     sqnr_db: float | None = None
     seconds: float | None = None
+    quantized_share: float | None = None
+    """Of the linear layers' weights, less the output head. Below 0.9, the first note says why."""
+    revision: str | None = None
+    """The commit of a model from the hub."""
 
     def worst_layers(self, count: int = 5) -> list[Layer]:
         """The layers with the lowest SQNR, lowest first."""

@@ -1,17 +1,17 @@
 """The schemes: a number format, and the block of weights that shares a scale."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 import lowcast
 
 _FP8 = "float8_e4m3fn"
 # A row of 4-bit codes is stored in 32-bit words.
 _LEAST_GROUP = 8
-_USUAL_GROUPS = (128, 64, 32, 16, 8)
+_SMALL_GROUPS = (16, 8)
 
 
 @dataclass(frozen=True)
@@ -24,21 +24,24 @@ class Scheme:
     microscaling: bool = False
     # How a loader quantizes the layer's input. None if it does not.
     activations: Literal["token", "group", "static"] | None = None
+    # If the user may choose `block_columns`: the sizes to try when they do not, best first.
+    group_sizes: tuple[int, ...] = ()
 
     @property
     def bits(self) -> int:
         return lowcast.format_info(self.format).bits
 
+    @property
+    def is_integer(self) -> bool:
+        return self.format.startswith("int")
+
+    @property
+    def group_size(self) -> int | None:
+        return self.block_columns if self.group_sizes else None
+
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, int]:
         rows, columns = shape
         return -(-rows // self.block_rows), -(-columns // (self.block_columns or columns))
-
-    def quantize(self, matrix: NDArray[Any], dtype: np.dtype[Any]) -> lowcast.QuantizedTensor:
-        """Quantize with scales that are exact in `dtype`, to which loaders cast them."""
-        if self.microscaling:
-            return lowcast.mx_quant(matrix, self.format, scale_rule="even")
-        block = (self.block_rows, self.block_columns or matrix.shape[1])
-        return lowcast.block_quant(matrix, self.format, block, scale_dtype=dtype)
 
     def misfit(self, shape: tuple[int, ...]) -> str | None:
         """Why a matrix of this shape cannot be stored, as loaders take only whole blocks."""
@@ -51,10 +54,25 @@ class Scheme:
 
     def remedy(self, shape: tuple[int, ...]) -> str:
         """The nearest options that a misfit does fit."""
-        group = next((size for size in _USUAL_GROUPS if shape[1] % size == 0), None)
-        if self.bits == 8 or group is None:
-            return "--scheme w8a8" if self.format.startswith("int") else "--scheme fp8"
-        return f"{'--scheme w4a16 ' if self.microscaling else ''}--group-size {group}"
+        for scheme in SCHEMES.values():
+            if scheme.group_sizes and scheme.bits == self.bits:
+                for size in (*scheme.group_sizes, *_SMALL_GROUPS):
+                    if shape[1] % size == 0:
+                        other = "" if scheme.name == self.name else f"--scheme {scheme.name} "
+                        return f"{other}--group-size {size}"
+        return f"--scheme {self.per_token().name}"
+
+    def per_token(self) -> "Scheme":
+        """The scheme of this kind of number that fits every shape and needs no calibration."""
+        return next(
+            scheme
+            for scheme in SCHEMES.values()
+            if scheme.activations == "token" and scheme.is_integer == self.is_integer
+        )
+
+    def with_each_group_size(self) -> Iterator["Scheme"]:
+        sizes = self.group_sizes or (self.block_columns,)
+        return (replace(self, block_columns=size) for size in sizes)
 
 
 SCHEMES = {
@@ -64,7 +82,7 @@ SCHEMES = {
         Scheme("w8a8-static", "int8", activations="static"),
         Scheme("fp8", _FP8, activations="token"),
         Scheme("fp8-block", _FP8, 128, 128, activations="group"),
-        Scheme("w4a16", "int4", 1, 128),
+        Scheme("w4a16", "int4", 1, 128, group_sizes=(128, 64, 32)),
         Scheme("mxfp8", _FP8, 1, 32, microscaling=True),
         Scheme("mxfp4", "float4_e2m1fn", 1, 32, microscaling=True),
     )
@@ -72,14 +90,16 @@ SCHEMES = {
 
 
 def find_scheme(name: str, group_size: int | None = None) -> Scheme:
-    if name not in SCHEMES:
+    scheme = SCHEMES.get(str(name).lower())
+    if scheme is None:
         raise ValueError(f"there is no scheme {name!r}; choose from {', '.join(SCHEMES)}")
     if group_size is None:
-        return SCHEMES[name]
-    if name != "w4a16":
-        raise ValueError(f"a group size is for the scheme w4a16, not {name}")
+        return scheme
+    if not scheme.group_sizes:
+        grouped = " or ".join(each.name for each in SCHEMES.values() if each.group_sizes)
+        raise ValueError(f"a group size is for the scheme {grouped}, not {scheme.name}")
     if not isinstance(group_size, int | np.integer) or group_size <= 0 or group_size % _LEAST_GROUP:
         raise ValueError(
             f"the group size must be a positive multiple of {_LEAST_GROUP}, got {group_size!r}"
         )
-    return replace(SCHEMES[name], block_columns=int(group_size))
+    return replace(scheme, block_columns=int(group_size), group_sizes=(int(group_size),))

@@ -6,32 +6,40 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lowcast._models import roles
+from lowcast._models.families import Family, family_of
+from lowcast._models.patterns import compile_pattern
 from lowcast._models.roles import WEIGHT
 from lowcast.checkpoint import _experts
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._source import Source
 from lowcast.checkpoint._values import FLOAT_DTYPES, MAX_COLUMNS, Values
 
-# Their Conv1D weights are [in, out]. A square one looks like any other weight.
-_CONV1D_MODELS = frozenset({"gpt2", "openai-gpt", "imagegpt", "clvp", "decision_transformer"})
-
 
 class Reason(NamedTuple):
     text: str
     remedy: str | None = None
+    # It would have been quantized, but for the user's wish or its shape.
+    is_exception: bool = False
 
 
 UNKNOWN = Reason("not a projection that lowcast knows")
+EMBEDDING = Reason("embedding")
+VECTOR = Reason("norm, bias or other vector")
+NOT_A_MATRIX = Reason("convolution, or not a matrix")
 
 
 @dataclass(frozen=True)
 class Selection:
+    # With the group size that was chosen.
+    scheme: Scheme
+    # Those that apply to this model.
+    rules: Sequence[roles.Rule]
     # Every tensor of the output before it is quantized, in the order of the source.
     values: list[Values]
     # By tensor name. Those that are not here are quantized.
     reasons: dict[str, Reason]
-    # The modules of single experts that a loader will build, but that stay fused and in float.
-    fused_float_modules: list[str]
+    # The modules of experts that stay fused and in float.
+    fused_float_experts: list[str]
 
     @property
     def chosen(self) -> list[Values]:
@@ -41,14 +49,40 @@ class Selection:
 def select(
     source: Source, scheme: Scheme, ignore: Sequence[str], *, split_float_experts: bool
 ) -> Selection:
-    _refuse_conv1d(source)
-    judge = _Judge(scheme, ignore)
+    """If the scheme has several group sizes, it takes the first that no later one improves on."""
+    family = family_of(source.model_types)
+    _refuse_conv1d(source, family)
+    split_float_experts |= bool(family.experts and family.experts.split_when_quantized)
+    best = None
+    for candidate in scheme.with_each_group_size():
+        judge = _Judge(candidate, family, _rules(source, family), ignore)
+        selection = _select(source, judge, split_float_experts)
+        if best is None or len(selection.chosen) > len(best.chosen):
+            best = selection
+        if not any(reason.remedy for reason in selection.reasons.values()):
+            break
+    assert best is not None
+    _refuse_if_nothing(source, best)
+    return best
+
+
+def _rules(source: Source, family: Family) -> list[roles.Rule]:
+    """A vision or audio encoder is no tower if the model has nothing else."""
+    modules = (values.name.removesuffix(WEIGHT) for values in source.values)
+    has_more = any(
+        roles.is_projection(module, family.projections) and not roles.TOWER.pattern.match(module)
+        for module in modules
+    )
+    return [rule for rule in roles.RULES if has_more or rule is not roles.TOWER]
+
+
+def _select(source: Source, judge: "_Judge", split_float_experts: bool) -> Selection:
     layers: dict[str, dict[str, Values]] = defaultdict(dict)
     for values in source.values:
         if values.dtype in FLOAT_DTYPES and _experts.holds_many_experts(source, values):
             layers[_experts.owner(values.name)][values.name] = values
 
-    selection = Selection([], {}, [])
+    selection = Selection(judge.scheme, judge.rules, [], {}, [])
     replacements: dict[str, list[Values]] = {}
     for prefix, tensors in layers.items():
         parts = _plan_experts(source, prefix, tensors, judge, selection, split_float_experts)
@@ -60,22 +94,27 @@ def select(
         judge.reasons([values for values in source.values if values.name not in replacements])
     )
     judge.refuse_unused_patterns()
-    _refuse_if_nothing(source, scheme, selection)
     return selection
 
 
 class _Judge:
-    def __init__(self, scheme: Scheme, ignore: Sequence[str]) -> None:
-        self._scheme = scheme
-        self._patterns = {pattern: roles.compile_ignore(pattern) for pattern in ignore}
+    def __init__(
+        self, scheme: Scheme, family: Family, rules: Sequence[roles.Rule], ignore: Sequence[str]
+    ) -> None:
+        self.scheme = scheme
+        self.rules = rules
+        self._family = family
+        self._patterns = {pattern: compile_pattern(pattern) for pattern in ignore}
         self._unused = dict.fromkeys(ignore)
         self._ignored("lm_head")  # It is right to name it, though a tied one is in no file.
 
     def by_name(self, module: str) -> Reason | None:
         pattern = self._ignored(module)
-        if rule := roles.rule_for(module):
+        if rule := roles.rule_for(module, self.rules):
             return Reason(rule.reason)
-        return None if pattern is None else Reason(f"ignored by {pattern}")
+        if roles.ends_with(module, self._family.in_float):
+            return Reason(roles.NEEDED_IN_FLOAT.reason)
+        return None if pattern is None else Reason(f"ignored by {pattern}", is_exception=True)
 
     def reasons(self, tensors: Sequence[Values]) -> dict[str, Reason]:
         """Why each tensor that stays in float does."""
@@ -83,7 +122,7 @@ class _Judge:
         causes: dict[str, Reason] = {}
         for name, reason in own.items():
             module = name.removesuffix(WEIGHT)
-            if name.endswith(WEIGHT) and roles.is_projection(module):
+            if name.endswith(WEIGHT) and roles.is_projection(module, self._family.projections):
                 text = f"fused with {roles.last_part(module)}: {reason.text}"
                 causes.setdefault(roles.fusion_key(module), reason._replace(text=text))
         for values in tensors if causes else ():
@@ -107,18 +146,20 @@ class _Judge:
         if values.dtype not in FLOAT_DTYPES:
             return Reason(f"stored as {values.dtype.name}")
         if len(values.shape) < 2 or values.name.endswith("bias"):
-            return Reason("norm, bias or other vector")
+            return VECTOR
+        is_matrix = len(values.shape) == 2 and values.name.endswith(WEIGHT)
+        if not (is_matrix and roles.is_projection(module, self._family.projections)):
+            if roles.is_embedding(values.name.removesuffix(WEIGHT)):
+                return EMBEDDING
+            if len(values.shape) > 2:
+                return NOT_A_MATRIX
+            return by_name._replace(is_exception=False) if by_name else UNKNOWN
         if by_name:
             return by_name
-        is_matrix = len(values.shape) == 2 and values.name.endswith(WEIGHT)
-        if not (is_matrix and roles.is_projection(module)):
-            if roles.is_embedding(module):
-                return Reason("embedding")
-            return UNKNOWN if len(values.shape) == 2 else Reason("convolution, or not a matrix")
         if 0 in values.shape or values.shape[1] > MAX_COLUMNS:
-            return Reason(f"empty, or of over {MAX_COLUMNS:,} columns")
-        if misfit := self._scheme.misfit(values.shape):
-            return Reason(misfit, self._scheme.remedy(values.shape))
+            return Reason(f"empty, or of over {MAX_COLUMNS:,} columns", is_exception=True)
+        if misfit := self.scheme.misfit(values.shape):
+            return Reason(misfit, self.scheme.remedy(values.shape), is_exception=True)
         return None
 
 
@@ -148,24 +189,24 @@ def _plan_experts(
         selection.reasons.update(reasons)
         return parts
     selection.reasons.update(dict.fromkeys(tensors, reason))
-    selection.fused_float_modules.extend(name.removesuffix(WEIGHT) for name in weights)
+    selection.fused_float_experts.append(prefix)
     return list(tensors.values())
 
 
-def _refuse_conv1d(source: Source) -> None:
+def _refuse_conv1d(source: Source, family: Family) -> None:
     # c_attn makes q, k and v at once, so it has more outputs than inputs.
     is_transposed = (
         values.name.endswith("c_attn.weight") and values.rows < values.columns
         for values in source.values
     )
-    if source.model_types & _CONV1D_MODELS or any(is_transposed):
+    if family.conv1d or any(is_transposed):
         raise ValueError(
             f"{source.name}: the model type {source.config.get('model_type')!r} stores its weights "
             "transposed, as Conv1D, and no loader takes those quantized"
         )
 
 
-def _refuse_if_nothing(source: Source, scheme: Scheme, selection: Selection) -> None:
+def _refuse_if_nothing(source: Source, selection: Selection) -> None:
     if len(selection.reasons) < len(selection.values):
         return
     matrices = [(v, selection.reasons[v.name]) for v in selection.values if len(v.shape) > 1]
@@ -176,6 +217,6 @@ def _refuse_if_nothing(source: Source, scheme: Scheme, selection: Selection) -> 
         remedy = f"; try {reason.remedy}" if reason.remedy else ""
         causes.setdefault(reason, f"{values.name}: {reason.text}{remedy}")
     raise ValueError(
-        f"{source.name}: nothing can be quantized as {scheme.name} "
+        f"{source.name}: nothing can be quantized as {selection.scheme.name} "
         f"({'; '.join(list(causes.values())[:3]) or 'there is no matrix'})"
     )

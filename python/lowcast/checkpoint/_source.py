@@ -3,8 +3,8 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +38,12 @@ class Source:
     quantization: str | None
     dropped_tensors: list[str]
     fetch: Callable[[str], Path]
-    # Only a conversion chooses these, since that takes more of the model's files.
-    copied_files: list[str] = field(default_factory=list)
-    skipped_files: list[str] = field(default_factory=list)
+    files: Collection[str]
 
     @property
-    def model_types(self) -> set[str]:
-        return {str(config.get("model_type")) for config in nested_configs(self.config)}
+    def model_types(self) -> list[str]:
+        """The model's, and then those of its language model."""
+        return [str(config.get("model_type")) for config in nested_configs(self.config)]
 
     def setting(self, *keys: str) -> int | None:
         """A size of the language model, under the first of its names that the config has."""
@@ -53,6 +52,10 @@ class Source:
                 match config.get(key):
                     case int(size) | float(size) if size > 0 and size % 1 == 0:
                         return int(size)
+                    case float(number) if not number.is_integer():
+                        raise ValueError(
+                            f"{self.name}: {key} in {CONFIG_FILE} must be whole, got {number}"
+                        )
                     case str(text):
                         raise ValueError(
                             f"{self.name}: {key} in {CONFIG_FILE} must be a number, got {text!r}"
@@ -108,6 +111,7 @@ def read_source(name: str, model: Model) -> Source:
         quantization=quantization if decoded else None,
         dropped_tensors=dropped,
         fetch=folder.fetch,
+        files=folder.files,
     )
 
 

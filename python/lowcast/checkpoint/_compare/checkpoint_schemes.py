@@ -13,6 +13,7 @@ import lowcast
 from lowcast._files.model_files import Model, Tensor
 from lowcast.checkpoint._compare.schemes import Candidate
 from lowcast.checkpoint._jobs import Quantize
+from lowcast.checkpoint._methods.nearest import nearest
 from lowcast.checkpoint._options import Options, read_options
 from lowcast.checkpoint._plan import plan_quantize
 from lowcast.checkpoint._schemes import SCHEMES, Scheme
@@ -61,7 +62,12 @@ def read_schemes(group_size: int | None) -> list[Options]:
     """Those whose weights differ. No loader's limits apply to them."""
     return [
         read_options(
-            name, "compressed-tensors", group_size if name == "w4a16" else None, (), "lowcast", None
+            name,
+            "compressed-tensors",
+            group_size if scheme.group_sizes else None,
+            (),
+            "lowcast",
+            None,
         )
         for name, scheme in SCHEMES.items()
         if scheme.activations != "static"
@@ -123,4 +129,4 @@ def _scales(scheme: Scheme) -> str:
 def _quantize(
     scheme: Scheme, dtype: DType | None, matrix: NDArray[Any], _: str
 ) -> lowcast.QuantizedTensor:
-    return scheme.quantize(matrix, matrix.dtype if dtype is None else dtype)
+    return nearest(matrix, scheme, matrix.dtype if dtype is None else dtype)

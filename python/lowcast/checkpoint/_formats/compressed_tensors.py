@@ -1,7 +1,6 @@
 """The compressed-tensors format, which transformers, vLLM and vllm-ascend load."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,27 +9,22 @@ import numpy as np
 import lowcast
 from lowcast._files.safetensors import DTYPES, Spec, Tensor
 from lowcast._models import roles
-from lowcast.checkpoint._jobs import Quantize, nonzero_scale
+from lowcast.checkpoint._formats.format import Format
+from lowcast.checkpoint._formats.targets import name_modules
+from lowcast.checkpoint._jobs import Job, Packing, nonzero_scale
+from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
 from lowcast.checkpoint._schemes import SCHEMES, Scheme
-from lowcast.checkpoint._values import (
-    Array,
-    Decoded,
-    DType,
-    Values,
-    block_of,
-    flip_nibble_signs,
-)
+from lowcast.checkpoint._values import Array, Decoded, block_of, flip_nibble_signs
 
 NAME = "compressed-tensors"
 
+# By the number format, and whether its scales are powers of two.
 _FORMAT_NAMES = {
-    "w8a8": "int-quantized",
-    "w8a8-static": "int-quantized",
-    "fp8": "float-quantized",
-    "fp8-block": "float-quantized",
-    "w4a16": "pack-quantized",
-    "mxfp8": "mxfp8-quantized",
-    "mxfp4": "mxfp4-pack-quantized",
+    ("int8", False): "int-quantized",
+    ("float8_e4m3fn", False): "float-quantized",
+    ("int4", False): "pack-quantized",
+    ("float8_e4m3fn", True): "mxfp8-quantized",
+    ("float4_e2m1fn", True): "mxfp4-pack-quantized",
 }
 # For each number format, the tensor that holds its codes.
 _CODES = {
@@ -41,62 +35,90 @@ _CODES = {
 }
 
 
-class Linear(Quantize):
-    __slots__ = ("_input_scale",)
+class CompressedTensors(Format):
+    name = NAME
+    shard_stem = "model"
+    loaders = ("transformers", "vllm", "vllm-ascend")
+    default_loaders = ("transformers", "vllm")
 
-    def __init__(
-        self, values: Values, scheme: Scheme, dtype: DType, input_scale: float | None
-    ) -> None:
-        super().__init__(values, scheme, dtype)
-        self._input_scale = input_scale
+    def holds(self, scheme: Scheme) -> bool:
+        return (scheme.format, scheme.microscaling) in _FORMAT_NAMES
 
-    def specs(self) -> dict[str, Spec]:
-        (rows, columns), (key, dtype) = self.values.shape, _CODES[self.scheme.format]
-        scale_dtype = DTYPES["U8"] if self.scheme.microscaling else self.dtype
-        return {
-            key: Spec(dtype, (rows, columns * self.scheme.bits // (8 * dtype.itemsize))),
-            "weight_scale": Spec(scale_dtype, self.scheme.scale_shape(self.values.shape)),
-        }
+    def packing(self, layer: PlannedLayer) -> Packing:
+        return _Linear(layer)
 
-    def encode(self, quantized: lowcast.QuantizedTensor, start: int) -> dict[str, Array]:
-        key, dtype = _CODES[self.scheme.format]
-        codes = quantized.codes
-        if self.scheme.format == "int4":
-            codes = flip_nibble_signs(codes)
-        if self.scheme.microscaling:
-            scale = quantized.scale.view(np.uint8)
-        else:
-            scale = nonzero_scale(quantized).astype(self.dtype)
-        return {key: codes.view(dtype), "weight_scale": scale}
-
-    def constants(self) -> dict[str, Array]:
-        if self.scheme.format == "int4":
-            return {"weight_shape": np.array(self.values.shape, np.int64)}
-        if self._input_scale is not None:
-            return {"input_scale": np.array([self._input_scale], self.dtype)}
+    def describe(
+        self, model: PlannedModel, jobs: Iterable[Job], config: dict[str, Any]
+    ) -> dict[str, Any]:
+        config["quantization_config"] = _quantization_config(model)
         return {}
 
 
-def quantization_config(
-    scheme: Scheme, quantized: Sequence[str], in_float: Iterable[str]
-) -> dict[str, Any]:
-    """The entry for config.json, given the modules that are and are not quantized."""
-    groups = {"group_0": _group(scheme, "Linear")}
-    if scheme.activations == "static" and any(map(roles.ROUTED_EXPERT.match, quantized)):
-        # Loaders prefer a match by name to one by class.
-        groups["group_1"] = _group(SCHEMES["w8a8"], r"re:.*\.experts\.\d+\.\w+$")
-    return {
+class _Linear(Packing):
+    __slots__ = ()
+
+    def specs(self) -> dict[str, Spec]:
+        scheme, shape = self.layer.scheme, self.layer.weight.shape
+        (rows, columns), (key, dtype) = shape, _CODES[scheme.format]
+        scale_dtype = DTYPES["U8"] if scheme.microscaling else self.layer.dtype
+        return {
+            key: Spec(dtype, (rows, columns * scheme.bits // (8 * dtype.itemsize))),
+            "weight_scale": Spec(scale_dtype, scheme.scale_shape(shape)),
+        }
+
+    def encode(self, quantized: lowcast.QuantizedTensor, start: int) -> dict[str, Array]:
+        scheme, codes = self.layer.scheme, quantized.codes
+        key, dtype = _CODES[scheme.format]
+        if scheme.format == "int4":
+            codes = flip_nibble_signs(codes)
+        if scheme.microscaling:
+            scale = quantized.scale.view(np.uint8)
+        else:
+            scale = nonzero_scale(quantized).astype(self.layer.dtype)
+        return {key: codes.view(dtype), "weight_scale": scale}
+
+    def constants(self) -> dict[str, Array]:
+        if self.layer.scheme.format == "int4":
+            return {"weight_shape": np.array(self.layer.weight.shape, np.int64)}
+        if scales := self.layer.input_scales:
+            return {"input_scale": np.array([scales.symmetric_scale], self.layer.dtype)}
+        return {}
+
+
+def _quantization_config(model: PlannedModel) -> dict[str, Any]:
+    schemes: dict[str, Scheme | None] = dict.fromkeys(model.float_modules)
+    schemes |= {layer.module: layer.scheme for layer in model.layers}
+    patterns = name_modules(schemes, model.renames)
+    groups = [
+        _group(scheme, targets)
+        for (scheme, _), targets in sorted(patterns.items(), key=lambda item: item[0][1])
+        if scheme is not None
+    ]
+    experts = {scheme for scheme, are_experts in patterns if are_experts}
+    if experts and all(scheme is None or scheme.format == "int8" for scheme in experts):
+        # transformers decodes all fused experts by the first group with "experts" in a pattern,
+        # and makes up random ones unless they are packed or that group is FP8. For FP8, it takes
+        # codes times scales, or a weight with no scale as it is, which is right for these too.
+        position = sum(scheme is not None and not are_experts for scheme, are_experts in patterns)
+        groups.insert(position, _group(SCHEMES["fp8"], ["re:(?!)experts"]))
+    ignore = ["lm_head", *(f"re:{rule.pattern.pattern}" for rule in model.float_parts)]
+    config: dict[str, Any] = {
         "quant_method": NAME,
-        "format": _FORMAT_NAMES[scheme.name],
+        "format": _FORMAT_NAMES[model.scheme.format, model.scheme.microscaling],
         "quantization_status": "compressed",
-        "ignore": list(dict.fromkeys(_ignore_patterns(quantized, in_float))),
-        "config_groups": groups,
+        "ignore": [*ignore, *patterns.get((None, False), ()), *patterns.get((None, True), ())],
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
     }
+    if model.scheme in experts and model.scheme.group_size:
+        config["group_size"] = model.scheme.group_size  # vllm-ascend looks here, or assumes 32.
+    if model.unpack_at_load:
+        config["dequantize"] = True
+    return config
 
 
-def _group(scheme: Scheme, target: str) -> dict[str, Any]:
+def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     def arguments(strategy: str, dynamic: bool = False, **extra: object) -> dict[str, object]:
-        kind = "int" if scheme.format.startswith("int") else "float"
+        kind = "int" if scheme.is_integer else "float"
         common = {"num_bits": scheme.bits, "type": kind, "symmetric": True}
         return common | {"strategy": strategy, "dynamic": dynamic} | extra
 
@@ -114,43 +136,11 @@ def _group(scheme: Scheme, target: str) -> dict[str, Any]:
         "group": arguments("group", dynamic=True, group_size=columns),
     }
     return {
-        "targets": [target],
-        "format": _FORMAT_NAMES[scheme.name],
+        "targets": targets,
+        "format": _FORMAT_NAMES[scheme.format, scheme.microscaling],
         "weights": weights,
         "input_activations": activations[scheme.activations],
     }
-
-
-def _ignore_patterns(quantized: Sequence[str], in_float: Iterable[str]) -> Iterator[str]:
-    """Patterns for all the float modules and no other, under any prefix that a loader gives them.
-
-    A Linear that they missed would load without an error, and compute nonsense.
-    """
-    yield "lm_head"
-    yield f"re:{roles.HEAD.pattern.pattern}"
-    in_float = list(in_float)
-    wanted = {ending for module in in_float for ending in _endings(module)}
-    taken = {ending for module in quantized for ending in _endings(module) if ending in wanted}
-    quantized_experts = set(map(roles.fusion_key, quantized))
-    taken_by_experts = {ending for key in quantized_experts for ending in _endings(key)}
-    for module in in_float:
-        if rule := roles.rule_for(module):
-            yield f"re:{rule.pattern.pattern}"
-            continue
-        name, others, children = module, taken, ""
-        if expert := roles.ROUTED_EXPERT.match(module):
-            name, others, children = expert[1], taken_by_experts, r"(\..*)?"
-        ending = next((ending for ending in _endings(name) if ending not in others), None)
-        start, end = (r"(.*\.)?", ending) if ending else ("", name)
-        # Mixtral's block_sparse_moe is loaded as mlp.
-        escaped = re.escape(end).replace("block_sparse_moe", "(block_sparse_moe|mlp)")
-        yield f"re:{start}{escaped}{children}$"
-
-
-def _endings(module: str) -> Iterator[str]:
-    """`c`, `b.c` and `a.b.c` for `a.b.c`, but for those that begin with a number."""
-    parts = module.split(".")
-    return (".".join(parts[i:]) for i in reversed(range(len(parts))) if not parts[i].isdigit())
 
 
 def take_weights(

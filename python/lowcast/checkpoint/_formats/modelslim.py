@@ -7,18 +7,23 @@ from typing import Any
 import numpy as np
 
 import lowcast
+from lowcast._files.activation_scales import InputScales
 from lowcast._files.safetensors import DTYPES, Spec, Tensor
 from lowcast._models.roles import WEIGHT
-from lowcast.checkpoint._jobs import Job, Quantize, nonzero_scale
+from lowcast.checkpoint._formats.format import Format
+from lowcast.checkpoint._jobs import Job, Packing, Quantize, nonzero_scale, refusal
+from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
 from lowcast.checkpoint._schemes import Scheme
-from lowcast.checkpoint._values import FLOAT32, Array, Decoded, DType, Values
+from lowcast.checkpoint._values import FLOAT32, Array, Decoded, DType
 
-NAME = "ascend"
 DESCRIPTION_FILE = "quant_model_description.json"
-SHARD_STEM = "quant_model_weights"
 
 _FLOAT, _DYNAMIC, _STATIC = "FLOAT", "W8A8_DYNAMIC", "W8A8"
-LABELS = {"w8a8": _DYNAMIC, "w8a8-static": _STATIC}
+# By the number format and the activations.
+_LABELS: dict[tuple[str, str | None], str] = {
+    ("int8", "token"): _DYNAMIC,
+    ("int8", "static"): _STATIC,
+}
 # A layer's tensors besides its weight. The first is the one that holds the scales.
 _PARTS = {
     _DYNAMIC: ("weight_scale", "weight_offset"),
@@ -26,17 +31,54 @@ _PARTS = {
 }
 
 
-def loaded_dtype(dtype: DType) -> DType:
-    """The NPU's int8 products have no float32 output, so such a model runs in bfloat16."""
-    return DTYPES["BF16"] if dtype == FLOAT32 else dtype
+class ModelSlim(Format):
+    name = "ascend"
+    shard_stem = "quant_model_weights"
+    loaders = default_loaders = ("vllm-ascend",)
+    splits_float_experts = True
+
+    def holds(self, scheme: Scheme) -> bool:
+        return (scheme.format, scheme.activations) in _LABELS
+
+    def loaded_dtype(self, dtype: DType) -> DType:
+        # The NPU's int8 products have no float32 output.
+        return DTYPES["BF16"] if dtype == FLOAT32 else dtype
+
+    def server_flags(self, dtype: DType) -> str:
+        return f"--quantization ascend --dtype {self.loaded_dtype(dtype).name}"
+
+    def packing(self, layer: PlannedLayer) -> Packing:
+        scales = layer.input_scales
+        return _DynamicLinear(layer) if scales is None else _StaticLinear(layer, scales)
+
+    def describe(
+        self, model: PlannedModel, jobs: Iterable[Job], config: dict[str, Any]
+    ) -> dict[str, Any]:
+        labels = {
+            name: _label(job.scheme) if isinstance(job, Quantize) else _FLOAT
+            for job in jobs
+            for name in job.outputs()
+        }
+        if not any(name.endswith("lm_head.weight") for name in labels):
+            # A tied head is looked up too. In a model of several parts, it has a prefix.
+            wrapped = any(name.startswith("language_model.") for name in labels)
+            labels["lm_head.weight"] = _FLOAT
+            if wrapped:
+                labels["language_model.lm_head.weight"] = _FLOAT
+        head = {"version": "1.0.0", "model_quant_type": _label(model.scheme), "group_size": 0}
+        return {DESCRIPTION_FILE: head | {"metadata": {}, "optional": {}} | labels}
 
 
-class DynamicLinear(Quantize):
+def _label(scheme: Scheme) -> str:
+    return _LABELS[scheme.format, scheme.activations]
+
+
+class _DynamicLinear(Packing):
     __slots__ = ()
 
     def specs(self) -> dict[str, Spec]:
-        column = Spec(FLOAT32, (self.values.rows, 1))
-        weight = Spec(DTYPES["I8"], self.values.shape)
+        column = Spec(FLOAT32, (self.layer.weight.rows, 1))
+        weight = Spec(DTYPES["I8"], self.layer.weight.shape)
         return {"weight": weight, "weight_scale": column, "weight_offset": column}
 
     def encode(self, quantized: lowcast.QuantizedTensor, start: int) -> dict[str, Array]:
@@ -44,80 +86,53 @@ class DynamicLinear(Quantize):
         offset = np.zeros_like(scale)
         return {"weight": quantized.codes, "weight_scale": scale, "weight_offset": offset}
 
-    def constants(self) -> dict[str, Array]:
-        return {}
 
-
-class StaticLinear(Quantize):
+class _StaticLinear(Packing):
     """The NPU computes `(input codes @ weight.T + quant_bias) * deq_scale`."""
 
-    __slots__ = ("_bias", "_input_offset", "_input_scale")
+    __slots__ = ("_input",)
 
-    def __init__(
-        self,
-        values: Values,
-        scheme: Scheme,
-        dtype: DType,
-        input_scale: float,
-        input_offset: int,
-        bias: Values | None,
-    ) -> None:
-        super().__init__(values, scheme, dtype)
-        if bias is not None and bias.shape != (values.rows,):
-            raise self.refusal(f"has {values.rows} rows, but a bias of {list(bias.shape)}")
-        self._input_scale = input_scale
-        self._input_offset = input_offset
-        self._bias = bias
+    def __init__(self, layer: PlannedLayer, input_scales: InputScales) -> None:
+        super().__init__(layer)
+        weight, bias = layer.weight, layer.bias
+        if bias is not None and bias.shape != (weight.rows,):
+            raise refusal(weight, f"has {weight.rows} rows, but a bias of {list(bias.shape)}")
+        self._input = input_scales
 
     def specs(self) -> dict[str, Spec]:
-        rows = (self.values.rows,)
+        rows = (self.layer.weight.rows,)
         return {
-            "weight": Spec(DTYPES["I8"], self.values.shape),
-            "deq_scale": Spec(DTYPES["I64"] if self.dtype == np.float16 else FLOAT32, rows),
+            "weight": Spec(DTYPES["I8"], self.layer.weight.shape),
+            "deq_scale": Spec(DTYPES["I64"] if self.layer.dtype == np.float16 else FLOAT32, rows),
             "quant_bias": Spec(DTYPES["I32"], rows),
         }
 
     def encode(self, quantized: lowcast.QuantizedTensor, start: int) -> dict[str, Array]:
-        codes = quantized.codes
+        layer, codes = self.layer, quantized.codes
         bias = np.zeros(len(codes))
-        if self._bias is not None:
-            whole = self._bias.read(0, self._bias.rows, DTYPES["F64"])
+        if layer.bias is not None:
+            whole = layer.bias.read(0, layer.bias.rows, DTYPES["F64"])
             bias = whole.ravel()[start : start + len(codes)]
         with np.errstate(all="ignore"):  # What went wrong shows in the result.
-            scale = np.float32(self._input_scale) * nonzero_scale(quantized).ravel()
+            scale = np.float32(self._input.scale) * nonzero_scale(quantized).ravel()
             shift = np.rint(
-                bias / scale - self._input_offset * codes.sum(1, np.int32).astype(float)
+                bias / scale - self._input.offset * codes.sum(1, np.int32).astype(float)
             )
         if not (np.isfinite(scale).all() and (np.abs(shift) < 2**31).all()):
-            raise self.refusal(
-                f"has a bias that int32 cannot hold at the input scale {self._input_scale:.3g}; "
-                f"--ignore {self.module} leaves the layer in float"
+            raise refusal(
+                layer.weight,
+                f"has a bias that int32 cannot hold at the input scale {self._input.scale:.3g}; "
+                f"--ignore {layer.module} leaves the layer in float",
             )
-        if self.dtype == np.float16:
+        if layer.dtype == np.float16:
             scale = scale.view(np.uint32).astype(np.int64)
         return {"weight": codes, "deq_scale": scale, "quant_bias": shift.astype(np.int32)}
 
     def constants(self) -> dict[str, Array]:
         return {
-            "input_scale": np.array([self._input_scale], FLOAT32),
-            "input_offset": np.array([self._input_offset], FLOAT32),
+            "input_scale": np.array([self._input.scale], FLOAT32),
+            "input_offset": np.array([self._input.offset], FLOAT32),
         }
-
-
-def description(scheme: Scheme, jobs: Iterable[Job]) -> dict[str, Any]:
-    labels = {
-        name: LABELS[job.scheme.name] if isinstance(job, Quantize) else _FLOAT
-        for job in jobs
-        for name in job.outputs()
-    }
-    if not any(name.endswith("lm_head.weight") for name in labels):
-        # A tied head is looked up too. In a model of several parts, it has its decoder's prefix.
-        wrapped = any(name.startswith("language_model.") for name in labels)
-        labels["lm_head.weight"] = _FLOAT
-        if wrapped:
-            labels["language_model.lm_head.weight"] = _FLOAT
-    head = {"version": "1.0.0", "model_quant_type": LABELS[scheme.name], "group_size": 0}
-    return head | {"metadata": {}, "optional": {}} | labels
 
 
 def take_weights(
@@ -129,7 +144,7 @@ def take_weights(
         label, module = labels.get(name, _FLOAT), name.removesuffix(WEIGHT)
         if label == _FLOAT:
             continue
-        if label not in LABELS.values() or tensors[name].dtype != np.int8:
+        if label not in _LABELS.values() or tensors[name].dtype != np.int8:
             raise ValueError(
                 f"{source}: tensor {name!r} is {tensors[name].dtype.name} labelled {label!r}; "
                 f"lowcast decodes int8 labelled {_DYNAMIC} or {_STATIC}"

@@ -1,0 +1,83 @@
+"""What each loader did with a tiny model of each family. `make test-loaders` fills the table."""
+
+import enum
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+TABLE_FILE = Path(__file__).with_name("trials.json")
+
+# The columns beside the loaders' own names: transformers, when the config has it unpack the
+# weights as it loads them.
+UNPACKING = "transformers, unpacking"
+
+# The cases beside the schemes' own names. A loader's outcome for OTHER_CASES is the usual one.
+OTHER_CASES = "*"
+SOME_LAYERS = "some layers"
+TENSOR_PARALLEL = "tensor parallel"
+
+# Among a trial's layers, it stands for routed experts.
+EXPERTS = "experts"
+
+
+def float_experts(case: str) -> str:
+    return f"{case}, float experts"
+
+
+def only_experts(case: str) -> str:
+    return f"{case}, only experts"
+
+
+def some_experts(bits: int) -> str:
+    return f"some experts at {bits} bits"
+
+
+def in_format(format: str, case: str) -> str:
+    return case if format == "compressed-tensors" else f"{format}: {case}"
+
+
+class Outcome(enum.IntEnum):
+    """From best to worst."""
+
+    RIGHT = enum.auto()
+    UNTRIED = enum.auto()
+    RAISES = enum.auto()
+    # A wrong model, and no error.
+    WRONG = enum.auto()
+
+
+@dataclass(frozen=True)
+class Trial:
+    # The last parts of the names of the layers that were quantized.
+    layers: Sequence[str] = ()
+    # The types of the language models within it, joined by "/", for each model that was built.
+    parts: Sequence[str] = ("",)
+    # The classes that were built and that vLLM has.
+    architectures: Sequence[str] = ()
+    # From a module's name within its block to the names that loaders give it.
+    renames: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    outcomes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+
+    def outcome(self, column: str, cases: Iterable[str]) -> Outcome:
+        """The worst of these cases."""
+        found = self.outcomes.get(column, {})
+        names = (found.get(case) or found.get(OTHER_CASES, "untried") for case in cases)
+        return max(Outcome[name.upper()] for name in names)
+
+
+def trial_of(model_type: str) -> Trial | None:
+    entry = table()["families"].get(model_type)
+    return None if entry is None else Trial(**entry)
+
+
+def version_of(loader: str) -> str:
+    return str(table()["versions"][loader])
+
+
+@cache
+def table() -> dict[str, Any]:
+    document: dict[str, Any] = json.loads(TABLE_FILE.read_bytes())
+    return document

@@ -1,0 +1,41 @@
+"""What the plan settles for each layer. Methods and formats work from this alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from lowcast._files.activation_scales import InputScales
+from lowcast._models.roles import WEIGHT, Rule
+from lowcast.checkpoint._schemes import Scheme
+from lowcast.checkpoint._values import DType, Values
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedLayer:
+    weight: Values
+    scheme: Scheme
+    # The type that loaders cast its scales to.
+    dtype: DType
+    bias: Values | None = None
+    # Present if the scheme's activations are static.
+    input_scales: InputScales | None = None
+
+    @property
+    def module(self) -> str:
+        return self.weight.name.removesuffix(WEIGHT)
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    """All that a format needs in order to describe the model to its loaders."""
+
+    # The one that the user named. Layers may have others.
+    scheme: Scheme
+    layers: Sequence[PlannedLayer]
+    # The modules of float matrices. Only the model's code knows which of them are a Linear.
+    float_modules: Sequence[str]
+    # Those that keep whole parts of this model in float, such as its vision tower.
+    float_parts: Sequence[Rule]
+    # From a module's name within its block to the names that loaders give it.
+    renames: Mapping[str, Sequence[str]]
+    # transformers is to unpack the weights as it loads them, and not at the first call.
+    unpack_at_load: bool = False

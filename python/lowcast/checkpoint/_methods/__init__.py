@@ -1,0 +1,11 @@
+"""The ways to choose a weight's codes and scales, a file for each. None knows a file layout."""
+
+from collections.abc import Callable
+
+import lowcast
+from lowcast.checkpoint._schemes import Scheme
+from lowcast.checkpoint._values import Array, DType
+
+# From whole blocks of rows to codes, with scales that are exact in the given type, since loaders
+# cast them to it.
+Method = Callable[[Array, Scheme, DType], lowcast.QuantizedTensor]
