@@ -29,8 +29,8 @@ using cudaGraph_t = struct CUgraph_st*;
 using cudaGraphExec_t = cudaGraph_t;
 using cudaMemPool_t = struct CUmemPoolHandle_st*;
 
-enum cudaMemAllocationType { cudaMemAllocationTypePinned = 1 };
-enum cudaMemLocationType { cudaMemLocationTypeDevice = 1 };
+enum cudaMemAllocationType { cudaMemAllocationTypeInvalid, cudaMemAllocationTypePinned };
+enum cudaMemLocationType { cudaMemLocationTypeInvalid, cudaMemLocationTypeDevice };
 enum cudaMemPoolAttr { cudaMemPoolAttrReleaseThreshold = 4 };
 
 struct cudaMemPoolProps {
