@@ -159,7 +159,9 @@ class Emulation(TorchDispatchMode):
                 return op._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
 
         crosses = any(x.device.type != device.type and x.ndim > 0 for x in tensors)
-        copies = op.overloadpacket in (aten._to_copy, aten.copy_)
+        # torch copies indices from the CPU to the GPU that they index.
+        indexes_gpu = op.overloadpacket is aten.index and args[0].is_cuda
+        copies = indexes_gpu or op.overloadpacket in (aten._to_copy, aten.copy_)
         assert copies or not crosses, f"{op} has tensors on the CPU and on a GPU"
         moves = copies and any(x.device.type != device.type for x in tensors)
         if moves or op.overloadpacket in SYNCHRONIZING:
