@@ -13,7 +13,7 @@ CXX_FILES := $(shell find include src adapters tests bench examples -name '*.cc'
 CORE_FILES := $(filter include/% src/% adapters/%,$(CXX_FILES))
 BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard cmake/*.cmake adapters/*/CMakeLists.txt)
 
-.PHONY: demo test test-large gpu-check lint format bench clean
+.PHONY: demo test test-large test-loaders gpu-check lint format bench clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.lowcast
@@ -29,6 +29,12 @@ test: $(BUILD)/.developer
 
 test-large: $(VENV)/.group-test $(VENV)/.lowcast
 	$(BIN)/pytest -m large
+
+# ARGS=--update writes what it finds into the table; model types in ARGS limit it to those.
+include tests/loaders/environments.mk
+test-loaders: $(VENV)/.group-test $(VENV)/.lowcast $(VLLM)/.ready $(VLLM_ASCEND)/.ready
+	$(BIN)/python tests/loaders/run.py $(ARGS)
+	$(BIN)/pytest -q -m vllm tests/loaders
 
 # It sets nothing up, so that it works with no network: PYTHON must have torch and nanobind.
 gpu-check:

@@ -36,7 +36,8 @@ def cases(source):
 
     found = {name: {"scheme": name} for name in SCHEMES}
     found[_STATIC]["calibration"] = scales
-    found[trials.SOME_LAYERS] = {
+    found[trials.SOME_LAYERS] = {"scheme": "w8a8", "ignore": _exactly(turns[0])}
+    found[trials.SOME_STATIC] = {
         "scheme": _STATIC,
         "calibration": mixed,
         "ignore": _exactly(turns[2]),

@@ -23,7 +23,7 @@ _DIVIDED = ("w4a16", "fp8-block", "ascend: w8a8")
 _FOR_OTHER_HEADS = ("w8a8", trials.SOME_LAYERS, "ascend: w8a8")
 
 
-class ConversionFault(Exception):
+class ConversionError(Exception):
     """lowcast's own output is wrong, whatever loads it."""
 
 
@@ -38,9 +38,12 @@ class Findings:
     cases: dict = field(default_factory=lambda: defaultdict(set))
 
     def add(self, column, case, verdict):
+        """Returns whether it is the worst so far, and so is kept."""
         known = self.verdicts[column].get(case)
-        if known is None or _badness(verdict) > _badness(known):
+        is_worst = known is None or _badness(verdict) > _badness(known)
+        if is_worst:
             self.verdicts[column][case] = verdict
+        return is_worst
 
     def row(self):
         row = {
@@ -95,9 +98,9 @@ def try_family(model_type, folder, servers, *, in_transformers=True):
         findings.parts.add("/".join(part["model_type"] for part in nested_configs(config)[1:]))
         able = {k: v for k, v in servers.items() if model_class.__name__ in v.architectures}
         trial = _Trial(source, loaded, findings, able, in_transformers, model_class is published)
-        for case, options in cases.items():
-            if model_class is published or case in _FOR_OTHER_HEADS:
-                trial.run(case, options)
+        for case in sorted(cases, key=lambda case: case not in _FOR_OTHER_HEADS):
+            if model_class is published or case in _FOR_OTHER_HEADS or trial.surprised:
+                trial.run(case, cases[case])
     return findings
 
 
@@ -113,6 +116,8 @@ class _Trial:
         )
         # For the other heads, the plan asks for unpacking by their names.
         self._direct = is_published and not loaded.model.can_generate()
+        # Whether some verdict was worse than those of the family's earlier models.
+        self.surprised = False
 
     def run(self, case, options):
         format = FORMATS[options["format"]]
@@ -128,7 +133,7 @@ class _Trial:
             self._load_in_transformers(case)
         for name in servers:
             verdict = self._servers[name].judge(self._out, self._decoded)
-            self._findings.add(name, case, verdict)
+            self.surprised |= self._findings.add(name, case, verdict)
             if verdict.outcome == "untried":
                 del self._servers[name]  # It does not load the float model either.
                 continue
@@ -149,7 +154,7 @@ class _Trial:
         except ValueError as error:
             if "nothing can be quantized" in str(error) or "cannot split" in str(error):
                 return None
-            raise ConversionFault(f"{case}: {error}") from error
+            raise ConversionError(f"{case}: {error}") from error
         return report
 
     def _load_in_transformers(self, case):
@@ -157,13 +162,13 @@ class _Trial:
         expected = transformers_judge.reference(type(loaded.model), self._decoded, loaded.inputs)
         fault = transformers_judge.first_difference(loaded.model, expected.model, 8)
         if fault := fault or min(expected.faults - loaded.faults, default=None):
-            raise ConversionFault(f"{case}: in the dequantized model, {fault}")
+            raise ConversionError(f"{case}: in the dequantized model, {fault}")
         for column in _TRANSFORMERS:
             _set_unpacking(self._out, column == trials.UNPACKING)
             verdict = transformers_judge.judge(
                 self._out, expected, generate=self._generate, direct=self._direct
             )
-            self._findings.add(column, case, verdict)
+            self.surprised |= self._findings.add(column, case, verdict)
 
 
 def _set_unpacking(folder, unpacking):

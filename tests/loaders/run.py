@@ -21,7 +21,7 @@ import transformers
 import lowcast
 import servers
 import tiny_models
-from family_trial import ConversionFault, try_family
+from family_trial import ConversionError, try_family
 from lowcast._files.atomic_write import atomic_write
 from lowcast._models import trials
 from lowcast.checkpoint._schemes import SCHEMES
@@ -71,7 +71,7 @@ def _try(model_type, loaders):
             findings = try_family(
                 model_type, Path(folder), running, in_transformers="transformers" in loaders
             )
-        except ConversionFault as error:
+        except ConversionError as error:
             return None, versions, [f"FAULT {error}"], str(error)
         except Exception as error:
             return None, versions, [f"left out: {type(error).__name__}: {error}"[:300]], None

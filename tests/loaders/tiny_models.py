@@ -4,10 +4,11 @@ import copy
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
+
 from tiny_configs import tiny_settings
 from tiny_inputs import candidate_inputs
 from tiny_overrides import ARGUMENTS
-from transformers.models.auto import modeling_auto
 
 # A type is built with the first of these heads that it has: the one that people publish.
 _HEADS = (

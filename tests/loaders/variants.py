@@ -24,7 +24,7 @@ def other_classes(published, names):
 
 
 def save_as_published(model, folder):
-    """Published towers lie in a `vision_model`, which vLLM needs and transformers now leaves out."""
+    """Published towers lie in a `vision_model`, which vLLM needs and transformers leaves out."""
     model.save_pretrained(folder)
     if getattr(getattr(model.config, "vision_config", None), "model_type", "") in _WRAPPED_TOWERS:
         path = folder / "model.safetensors"

@@ -10,6 +10,7 @@ from collections import defaultdict
 
 import torch
 from safetensors.torch import load_file
+
 from vllm_weights import quantized_weights
 
 _MARK_BYTES = 16

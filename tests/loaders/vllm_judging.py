@@ -6,9 +6,10 @@ import tempfile
 import traceback
 from pathlib import Path
 
+from vllm.model_executor.models import ModelRegistry
+
 import vllm_activations
 import vllm_weights
-from vllm.model_executor.models import ModelRegistry
 from vllm_loading import configure, load
 from vllm_serving import verdict
 

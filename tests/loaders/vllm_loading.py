@@ -4,13 +4,14 @@ import copy
 from contextlib import contextmanager
 
 import torch
-import vllm_published_settings
-import vllm_stand_ins
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import get_model_cls, initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
+
+import vllm_published_settings
+import vllm_stand_ins
 
 
 def configure(folder, dtype, ranks, **options):

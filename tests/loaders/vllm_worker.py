@@ -28,6 +28,7 @@ def main():
     answers = vllm_serving.take_stdout()
     vllm_settings.apply()
     import vllm
+
     import vllm_judging
     import vllm_stand_ins
 

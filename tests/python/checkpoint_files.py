@@ -119,6 +119,18 @@ def read_json(folder, name="config.json"):
     return json.loads((folder / name).read_text())
 
 
+def group_of(folder, module):
+    """The config group that compressed-tensors gives a Linear of this name, or None for float."""
+    import torch
+    from compressed_tensors.utils.match import is_match
+
+    settings, layer = read_json(folder)["quantization_config"], torch.nn.Linear(1, 1)
+    groups = settings["config_groups"].values()
+    matching = [g for g in groups if is_match(module, layer, g["targets"], settings["ignore"])]
+    assert len(matching) <= 1, "loaders differ in which of several groups they take"
+    return matching[0] if matching else None
+
+
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

@@ -7,7 +7,6 @@ import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
-from compressed_tensors.utils.match import match_targets
 from safetensors.torch import load_file, save_file
 
 import lowcast
@@ -19,6 +18,7 @@ from checkpoint_files import (
     as_fp8,
     contents,
     fp8_settings,
+    group_of,
     llama,
     projections,
     read_json,
@@ -226,7 +226,7 @@ def test_ascend_dynamic(convert, out, shards):
         2: [f"quant_model_weights-0000{n}-of-00002.safetensors" for n in (1, 2)],
     }[shards]
     index = ["quant_model_weights.safetensors.index.json"] * (shards > 1)
-    assert contents(out).keys() == {*files, *index, DESCRIPTION, "config.json"}
+    assert contents(out).keys() == {*files, *index, DESCRIPTION, "config.json", "README.md"}
     assert "quantization_config" not in read_json(out)
     stored, quantized = read_tensors(out), projections(tensors)
     labels = {
@@ -311,10 +311,8 @@ def test_experts_stay_dynamic(tmp_path, convert, out, format):
         labels = read_json(out, DESCRIPTION)
         assert [labels[name] for name in tensors] == ["W8A8", "W8A8_DYNAMIC"]
         return
-    groups = QuantizationConfig.model_validate(read_json(out)["quantization_config"]).config_groups
-    dynamic = {group.targets[0]: group.input_activations.dynamic for group in groups.values()}
-    best = (match_targets(name, torch.nn.Linear(1, 1), dynamic)[0] for name in (Q_PROJ, expert))
-    assert [dynamic[target] for target in best] == [False, True]
+    groups = [group_of(out, name) for name in (Q_PROJ, expert)]
+    assert [group["input_activations"]["dynamic"] for group in groups] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -392,6 +390,36 @@ def test_fp8_with_one_scale_and_static_activations(tmp_path):
     (weight,) = read_tensors(tmp_path / "float").values()
     assert_same_bits(weight, codes.astype(np.float32) / 2)
     assert f"{DOWN_PROJ}.input_scale" in report.notes[0]
+
+
+def test_deepseek_v4s_scales_and_fp4_experts(tmp_path):
+    dense, expert = "layers.0.attn.wq_a", "layers.0.ffn.experts.0.w1"
+    stored, values = as_fp8(weights({dense: (128, 256)}), [dense], scale_dtype="float8_e8m0fnu")
+    pairs = np.arange(256, dtype=np.uint8).reshape(8, 32)
+    exponents = np.arange(16).reshape(8, 2) - 8
+    tensors = {
+        f"{dense}.weight": stored[dense],
+        f"{dense}.scale": stored[f"{dense}_scale_inv"],
+        f"{expert}.weight": pairs.view(np.int8),
+        f"{expert}.scale": np.exp2(exponents).astype("float8_e8m0fnu"),
+    }
+    config = {"model_type": "deepseek_v4", "quantization_config": fp8_settings()}
+    plain = decoded(write_model(tmp_path / "v4", tensors, **config), "float32")
+    assert plain.keys() == {f"{dense}.weight", f"{expert}.weight"}
+    assert_same_bits(plain[f"{dense}.weight"], values[dense])
+    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(8, 64).view("float4_e2m1fn")
+    expected = codes.astype(np.float32) * np.exp2(exponents).repeat(32, 1)
+    np.testing.assert_array_equal(plain[f"{expert}.weight"], expected)
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 1, 1)])
+def test_a_stack_of_fp8_experts_with_a_scale_for_each(tmp_path, shape):
+    name, codes = "model.layers.0.mlp.experts.down_proj", normal((2, 4, 6)).astype("float8_e4m3fn")
+    scale = np.float32([0.5, 4]).reshape(shape)
+    tensors = {name: codes, f"{name}_scale_inv": scale, f"{name}_activation_scale": scale}
+    source = write_model(tmp_path / "fp8", tensors, quantization_config={"quant_method": "fp8"})
+    (weight,) = decoded(source, "float32").values()
+    assert_same_bits(weight, codes.astype(np.float32) * scale.reshape(2, 1, 1))
 
 
 def test_what_a_16_bit_model_keeps_in_float32_stays_so(convert, out):

@@ -1,16 +1,18 @@
-"""Which layers are quantized, how fused experts are split, and what the plan says of loaders."""
+"""Which layers are quantized, how the config names them, and how fused experts are split."""
+
+import re
 
 import numpy as np
 import pytest
-import torch
-from compressed_tensors.utils.match import is_match
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from checkpoint_files import (
     DOWN_PROJ,
     Q_PROJ,
+    group_of,
     llama,
     projections,
-    read_json,
     read_tensors,
     sqnr_db,
     weights,
@@ -31,7 +33,7 @@ def out(tmp_path):
 def convert(tmp_path, out):
     def run(tensors, scheme="w8a8", config=None, **options):
         source = write_model(tmp_path / "source", tensors, min(len(tensors), 2), **config or {})
-        return quantize(source, out, scheme, force=True, **options)
+        return quantize(source, out, scheme, force=True, loader="lowcast", **options)
 
     return run
 
@@ -45,8 +47,7 @@ def reasons(report):
 
 
 def loaders_ignore(out, module):
-    patterns = read_json(out)["quantization_config"]["ignore"]
-    return not is_match(module, torch.nn.Linear(1, 1), ["Linear"], patterns)
+    return group_of(out, module) is None
 
 
 IN_FLOAT = {
@@ -142,9 +143,64 @@ def test_a_misfit_stays_in_float_with_its_partners(convert, out, partners):
     assert not any(loaders_ignore(out, name) for name in second)
 
 
+@pytest.mark.parametrize(
+    ("hidden", "inner", "ignore", "group_size"),
+    [(256, 384, [], 128), (576, 128, [], 64), (128, 96, [], 32), (128, 96, ["down_proj"], 128)],
+)
+def test_the_group_is_the_largest_that_fits_the_model(convert, hidden, inner, ignore, group_size):
+    report = convert(llama(hidden=hidden, inner=inner), "w4a16", ignore=ignore)
+    assert (report.group_size, len(report.layers)) == (group_size, 7 - len(ignore))
+
+
+def test_a_layer_that_no_group_fits_does_not_shrink_the_others(convert):
+    report = convert(llama(inner=40), "w4a16")
+    assert (report.group_size, len(report.layers)) == (128, 6)
+
+
+def test_a_low_share_is_the_first_note_and_has_its_causes(convert):
+    tensors = llama() | weights({"lm_head.weight": (4096, 128), f"{LAYER}.A_log": (512, 16)})
+    report = convert(tensors)
+    assert report.quantized_share == 1
+    assert not any("linear weights" in note for note in report.notes)
+    tensors |= weights({f"{LAYER}.novelty.weight": (1280, 128)})
+    report = convert(tensors, ignore="down_proj")
+    assert report.quantized_share == 0.4
+    assert report.notes[0] == (
+        f"Only 40% of the linear weights are quantized. In float: 50%, such as {LAYER}.novelty "
+        f"(not a projection that lowcast knows); 10%, such as {DOWN_PROJ} (ignored by down_proj)."
+    )
+
+
+def test_an_encoder_alone_is_no_tower(convert, out):
+    layer = "vision_model.encoder.layers.0.mlp.fc1"
+    assert names(convert(weights({f"{layer}.weight": (8, 8)}))) == {layer}
+    assert not loaders_ignore(out, layer)
+
+
+@pytest.mark.parametrize("module", ["score", "classifier.dense", "decoder", f"{LAYER}.adapter.up"])
+def test_a_layer_that_a_loader_adds_stays_in_float(convert, out, module):
+    convert(llama() | weights({f"{LAYER}.output.dense.weight": (8, 8)}))
+    assert loaders_ignore(out, module)
+
+
+STACKS = ["model.layers", "model.encoder.layers", "layers", "model.decoder.layers"]
+TAILS = ["output.dense", "attention.output.dense", "dense", "1.mlp.fc2", "10.mlp.fc2"]
+TAILS += ["mlp.shared_experts.down_proj", "mlp.experts.0.down_proj", "a+b.fc2"]
+MODULES = st.builds("{}.{}.{}".format, *map(st.sampled_from, (STACKS, (0, 1, 10), TAILS)))
+
+
+@settings(max_examples=40)
+@given(ignored=st.dictionaries(MODULES, st.booleans(), min_size=1, max_size=24))
+def test_the_config_names_exactly_what_is_quantized(convert, out, ignored):
+    ignored[Q_PROJ] = False
+    patterns = [f"re:{re.escape(module)}$" for module in ignored if ignored[module]]
+    convert(weights({f"{module}.weight": (8, 8) for module in ignored}), ignore=patterns)
+    assert {module: loaders_ignore(out, module) for module in ignored} == ignored
+
+
 def test_the_way_out_of_a_misfit_works(convert):
     tensors = llama(hidden=576, inner=128)
-    report = convert(tensors, "w4a16", dry_run=True)
+    report = convert(tensors, "w4a16", group_size=128, dry_run=True)
     assert names(report) == {DOWN_PROJ}
     assert {item.remedy for item in report.kept} == {None, "--group-size 64"}
     assert names(convert(tensors, "w4a16", group_size=64)) == set(projections(tensors))
@@ -158,6 +214,8 @@ def test_the_way_out_of_a_misfit_works(convert):
         (weights({"a.0.b.weight": (8, 8)}), {}, "nothing .*a.0.b.weight: not a projection"),
         (llama(), {"ignore": ["dwon_proj"]}, "'dwon_proj' matches no module"),
         (llama(), {"ignore": ["re:("]}, "not a regular expression"),
+        (llama(), {"ignore": ["re:a{99999999999999999999}"]}, "not a regular expression"),
+        (llama(), {"ignore": ["re:" + "(" * 5000 + ")" * 5000]}, "not a regular expression"),
         (llama(), {"config": {"model_type": "gpt2"}}, "'gpt2' stores its weights transposed"),
         (weights({"h.0.attn.c_attn.weight": (8, 24)}), {}, "stores its weights transposed"),
         (llama(), {"scheme": "int8"}, "no scheme 'int8'; choose from w8a8"),
@@ -255,24 +313,6 @@ def test_fused_experts_that_do_not_fit_stay_as_they_are(convert, out):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "options", "expected"),
-    [
-        ("w8a8", {}, ["transformers", "vLLM", "vllm-ascend"]),
-        ("fp8", {}, ["transformers", "vLLM", "vllm-ascend"]),
-        ("fp8-block", {}, ["transformers", "vLLM"]),
-        ("w4a16", {}, ["transformers", "vLLM"]),
-        ("w4a16", {"group_size": 16}, ["transformers"]),
-        ("mxfp4", {}, ["transformers", "vLLM"]),
-    ],
-)
-def test_loaders_of_a_dense_model(convert, scheme, options, expected):
-    report = convert(llama(), scheme, dry_run=True, **options)
-    assert [loader.name for loader in report.loaders if loader.loads] == expected
-    assert all(loader.note for loader in report.loaders if not loader.loads)
-    assert [loader.name for loader in report.loaders if loader.tried] == ["transformers"]
-
-
-@pytest.mark.parametrize(
     ("scheme", "options", "heads", "sizes"),
     [
         ("w8a8", {}, (16, 2), (1, 2, 4, 8, 16)),
@@ -296,3 +336,13 @@ def test_a_count_of_heads_that_is_missing_or_oddly_written(convert):
     assert (report.tensor_parallel_sizes, report.notes) == ((1, 2), ())
     with pytest.raises(ValueError, match=r"num_attention_heads in config\.json must be a number"):
         convert(llama(), config={"num_attention_heads": "2"})
+
+
+def test_tensor_parallel_sizes_divide_a_towers_heads_and_each_part_of_a_fused_layer(convert):
+    config = {"num_attention_heads": 12, "vision_config": {"num_heads": 16}}
+    assert convert(llama(hidden=768), config=config).tensor_parallel_sizes == (1, 2, 4)
+    fused = weights({f"{LAYER}.self_attn.qkv_proj.weight": (1024, 128)})
+    config = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    assert convert(fused, "fp8-block", config).tensor_parallel_sizes == (1, 2, 4)
+    config = {"num_attention_heads": 8, "num_key_value_heads": 4}
+    assert convert(fused, "fp8-block", config).tensor_parallel_sizes == (1, 2)

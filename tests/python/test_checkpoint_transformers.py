@@ -1,7 +1,6 @@
 """transformers loads what we write, where the plan says so, and computes what it should."""
 
 import json
-from contextlib import suppress
 from functools import cache
 from types import SimpleNamespace
 
@@ -68,7 +67,7 @@ def check(original, folder, scheme, **options):
         if original.name == "llama4":
             # Quantized, its experts are separate layers, whose sums run in another order.
             same = same or sqnr_db(decoded, loaded) > 55
-        assert same == (scheme in WEIGHTS_ONLY)
+        assert same == (scheme in WEIGHTS_ONLY or "activations in float" in loader.note)
     return loader.loads
 
 
@@ -76,7 +75,7 @@ def check(original, folder, scheme, **options):
     ("name", "scheme"),
     [
         *((name, scheme) for name in ("llama", "llava", "qwen2_5_vl", "llama4") for scheme in ALL),
-        *(("qwen2_moe", scheme) for scheme in ("fp8", "w4a16", "mxfp4")),
+        *(("qwen2_moe", scheme) for scheme in ("w8a8", STATIC, "fp8", "w4a16", "mxfp4")),
         ("mixtral", "w4a16"),
         ("deepseek_v3", "fp8"),
         ("t5", STATIC),
@@ -95,6 +94,7 @@ def test_it_loads_and_the_logits_are_near(saved, tmp_path, name, scheme):
         ("qwen2_5_vl", "mxfp4", ["layers.1.mlp"]),
         ("mixtral", "fp8", ["layers.0.block_sparse_moe"]),
         ("qwen2_moe", "mxfp8", ["experts"]),
+        ("qwen2_moe", "w4a16", ["experts"]),
         ("llama4", "w4a16", ["experts"]),
         ("gpt_oss", "w4a16", ["experts"]),
         ("qwen3_vl_moe", "w8a8", ["experts"]),
@@ -115,26 +115,6 @@ def test_experts_that_were_saved_in_one_tensor(saved, tmp_path):
     original = saved("qwen2_moe", save_original_format=False)
     assert "model.layers.0.mlp.experts.gate_up_proj" in read_tensors(original.folder)
     assert check(original, tmp_path, "w4a16", group_size=32)
-
-
-@pytest.mark.parametrize(
-    ("name", "scheme", "ignore"),
-    [
-        *(("qwen2_moe", scheme, []) for scheme in ("w8a8", STATIC, "fp8-block", "mxfp8")),
-        ("qwen2_moe", "w4a16", ["experts"]),
-        ("gpt_oss", "fp8", []),
-        ("qwen3_vl_moe", "fp8", []),
-        ("t5", "w4a16", []),
-    ],
-)
-def test_the_plan_warns_of_what_it_does_not_load(saved, tmp_path, name, scheme, ignore):
-    """They are still right, as their decoded forms show."""
-    assert not check(saved(name), tmp_path, scheme, ignore=ignore)
-    faults = ["an error"]
-    with suppress(RuntimeError, AttributeError):
-        _, faults = saved(name).load(tmp_path / "out")
-    if not faults:
-        pytest.xfail("this transformers loads it: _loaders.py is out of date")
 
 
 def test_a_vision_tower_that_the_config_missed_would_show(saved, tmp_path):
@@ -163,7 +143,6 @@ def test_deepseek_v3_from_fp8_to_w8a8(saved, tmp_path, format):
     for name in matrices:
         assert result[name].dtype == ("bfloat16" if "kv_b_proj" in name else "int8")
     assert not any(name.endswith("scale_inv") for name in result)
-    # transformers has no int8 experts.
     dequantize(tmp_path / "out", tmp_path / "float")
     exact, found = (logits_of(original, tmp_path / name) for name in ("exact", "float"))
     assert sqnr_db(exact, found) > 32

@@ -42,12 +42,13 @@ def run(capsys):
 
 
 def test_the_plan_comes_before_the_result(run):
-    output = run("quantize source out --scheme w4a16").out
+    output = run("quantize source out --scheme w4a16 --group-size 128").out
     expected = [
         "Quantizing 1 layer of a bfloat16 model to w4a16 in groups of 128",
+        "in 2 shards\nOnly 18% of the linear weights are quantized. In float: 82%, such as",
         r"192 columns are not a multiple of 128; try --group-size 64 +6",
-        r"transformers +yes +tests",
-        r"vllm-ascend +no +its source +it takes w4a16 only in experts",
+        r"transformers +yes +trials",
+        r"vllm-ascend +no +trials +it raises an error; it takes --scheme w8a8",
         "Tensor-parallel sizes: 1, 2\n",
         rf"{DOWN_PROJ} +\d+\.\d",
         r"Wrote out in \d+\.\d s: 556.8 kB -> 483.9 kB",

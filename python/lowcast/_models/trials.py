@@ -17,6 +17,7 @@ UNPACKING = "transformers, unpacking"
 # The cases beside the schemes' own names. A loader's outcome for OTHER_CASES is the usual one.
 OTHER_CASES = "*"
 SOME_LAYERS = "some layers"
+SOME_STATIC = "some layers static"
 TENSOR_PARALLEL = "tensor parallel"
 
 # Among a trial's layers, it stands for routed experts.

@@ -63,7 +63,10 @@ class Evidence:
         """The trials that this conversion is like, or would be like with other options."""
         scheme = scheme or self.model.scheme.name
         quantized, in_float = self._experts
-        cases = [scheme, trials.SOME_LAYERS] if self._treats_some_layers_apart else [scheme]
+        apart = (
+            trials.SOME_STATIC if SCHEMES[scheme].activations == "static" else trials.SOME_LAYERS
+        )
+        cases = [scheme, apart] if self._treats_some_layers_apart else [scheme]
         if (in_float and not quantized) or float_experts:
             cases = list(map(trials.float_experts, cases))
         elif in_float:
@@ -186,7 +189,7 @@ def _in_transformers(evidence: Evidence) -> tuple[Finding, bool]:
 
 
 def _may_embed_sentences(source: Source) -> bool:
-    """sentence-transformers calls a model in a way that skips the hook which unpacks its weights."""
+    """sentence-transformers calls a model in a way that skips the hook that unpacks it."""
     classes = source.config.get("architectures")
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
     return "modules.json" in source.files or bool(_WITHOUT_GENERATION.search(name))

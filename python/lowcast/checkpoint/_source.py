@@ -20,7 +20,7 @@ __all__ = ["CONFIG_FILE", "Source", "nested_configs", "read_source"]
 
 # Where a model of several parts keeps its language model's settings.
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
-_LEFTOVER_SCALE = re.compile(r"\.([qkv]_scale|kv_scale|input_scale|activation_scale)$")
+_LEFTOVER_SCALE = re.compile(r"(\.([qkv]|kv|input)_scale|[._]activation_scale|\.qscale_act)$")
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,7 @@ class Decoded(Values):
     def _checked_block(self, block: tuple[int, int] | None) -> tuple[int, int]:
         *stack, rows, columns = self.shape
         shape = self._scale.shape
-        if not stack and math.prod(shape) == 1:
+        if (not stack and math.prod(shape) == 1) or shape in ((*stack,), (*stack, 1, 1)):
             return rows, columns
         if shape == (*stack, rows):
             return 1, columns
@@ -164,6 +164,8 @@ class Decoded(Values):
         codes = self.origin.read_elements(start * width, stop * width).reshape(-1, width)
         if self._format == "int4":
             codes = flip_nibble_signs(codes.view(np.uint8))
+        elif self._format == "float4_e2m1fn":
+            codes = codes.view(np.uint8)
         scale = self._scale_of_each_row(start, stop)
         if not (scale.min() >= 0 and scale.max() < np.inf):
             raise ValueError(
