@@ -33,7 +33,7 @@ _LIMITS = {
     r"num_conv_pos_embeddings|num_position_embeddings|position_embedding_size": 16,
     r"num_queries|canvas_length": 16,
     r"codebook_size|num_embeddings|encoder_hash_byte_group_vocab": VOCABULARY,
-    r"base_channels|max_source_positions": 32,
+    r"base_channels|max_source_positions|fusion_hidden_size|auxiliary_channels": 32,
     r"num_filters|attention_window|num_quantizers": 8,
     r"num_res_blocks|channel_multiplier": 1,
     r"frames_per_clip|num_frames": 2,
@@ -63,7 +63,7 @@ _WIDTHS = {
     r"mamba_(d_head|head_?dim)": 2 * HIDDEN // HEADS,
     r"(?!qk_|v_|index)(\w+_)?head_dim|d_kv|d_head|dim_head|kv_channels": HIDDEN // HEADS,
     r"q_lora_rank|kv_lora_rank|o_lora_rank|mamba_dt_rank|time_step_rank|laurel_rank": 128,
-    r"hidden_size_per_layer_input|hidden_sizes|neck_hidden_sizes|fusion_hidden_size": 128,
+    r"hidden_size_per_layer_input|hidden_sizes|neck_hidden_sizes": 128,
     r"stage_(in|mid|out)_channels|encoder_in_channels": 128,
     r"mamba_d_state|ssm_state_size|state_size|mamba_chunk_size": 16,
 }

@@ -29,7 +29,7 @@ def candidate_inputs(model):
     yield from (text | decoder for text in texts)
     if codebooks := getattr(getattr(model.config, "decoder", None), "num_codebooks", None):
         yield from (text | {"decoder_input_ids": ids.repeat(codebooks, 1)} for text in texts)
-    for (key, shape), text in itertools.product(_other_shapes(model.config), [*texts, {}]):
+    for (key, shape), text in itertools.product(_other_shapes(model), [*texts, {}]):
         if key in accepted:
             values = torch.randn(shape, generator=generator).to(torch.bfloat16)
             if key == "flattened_patches":
@@ -39,7 +39,11 @@ def candidate_inputs(model):
                 yield companions | {key: values} | text | decoder
 
 
-def _other_shapes(config):
+def _other_shapes(model):
+    config = model.config
+    linears = (module for module in model.modules() if isinstance(module, torch.nn.Linear))
+    width = next((linear.in_features for linear in linears), 1)
+
     def setting(*keys, default):
         configs = [config, *(getattr(config, part, None) for part in _PARTS)]
         values = (getattr(each, key, None) for each in configs for key in keys)
@@ -64,6 +68,7 @@ def _other_shapes(config):
         ("input_features", (1, 64, bins)),
         ("input_features", (1, bins, 2 * setting("max_source_positions", default=32))),
         ("input_features", (1, 64, 128)),
+        ("input_features", (1, 64, width)),
         ("input_values", (1, 2000)),
         ("input_values", (1, 1, 2000)),
         ("input_values", (1, setting("max_length", default=64), bins)),
@@ -78,6 +83,8 @@ def _companions(shape):
     """What some models need to be told about an image or a sound."""
     return {
         "grid_thw": torch.tensor([[1, 4, 4]]),
+        "image_grid_thw": torch.tensor([[1, 4, 4]]),
+        "merge_sizes": torch.tensor([1]),
         "spatial_shapes": torch.tensor([[4, 4]]),
         "pixel_attention_mask": torch.ones((1, 16), dtype=torch.long),
         "pixel_position_ids": torch.cartesian_prod(*[torch.arange(4)] * 2)[None],

@@ -66,6 +66,7 @@ def outputs(model, inputs, call=None):
     values = [result] if torch.is_tensor(result) else result
     if hasattr(values, "values"):
         values = [values.get("logits"), *values.values()]
+    values = [*values, *(x[-1] for x in values if isinstance(x, list | tuple) and x)]
     found = next(x for x in values if torch.is_tensor(x) and x.is_floating_point() and x.ndim)
     # Tokens that a model rules out get the least number, which would drown all else.
     return found.float().masked_fill(found < -1e30, 0)

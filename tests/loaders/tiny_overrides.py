@@ -32,6 +32,7 @@ ARGUMENTS = {
 
 # Settings of the config after it has shrunk. They also apply where it is part of another.
 OVERRIDES = {
+    "align": {"projection_dim": 64},
     "align_vision_model": {"width_coefficient": 0.2, "depth_coefficient": 1.0},
     "apertus1p5": {
         "image_token_offset": 256,
@@ -52,7 +53,7 @@ OVERRIDES = {
         }
     },
     "cosmos3_edge_text": {"rope_parameters": {"mrope_section": [12, 10, 10]}},
-    "cvt": {"depth": [1, 1, 1], "embed_dim": [32, 64, 128]},
+    "cvt": {"depth": [1, 2, 3], "embed_dim": [32, 64, 128]},
     "dac": {"encoder_hidden_size": 8, "decoder_hidden_size": 128, "hidden_size": DERIVED},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0},
@@ -60,12 +61,7 @@ OVERRIDES = {
     },
     "deepseek_ocr2_sam_vision_model": {"downsample_channels": [128, 256]},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
-    "deepseek_v4": {
-        "head_dim": 512,
-        "o_groups": 2,
-        "compress_rates": {"heavily_compressed_attention": 8},
-    },
-    "depth_anything": {"fusion_hidden_size": 32},
+    "deepseek_v4": {"o_groups": 2, "compress_rates": {"heavily_compressed_attention": 8}},
     "depth_pro": {"scaled_images_feature_dims": [128] * 3, "intermediate_feature_dims": [128] * 2},
     "dory": {
         "n_input_layers": 2,
@@ -74,7 +70,7 @@ OVERRIDES = {
         "num_hidden_layers": 6,
         "layer_types": [_SLIDING, "mlp", _FULL, "mlp", _SLIDING, "mlp"],
     },
-    "dpt": {"num_hidden_layers": 4, "backbone_out_indices": [0, 1, 2, 3], "fusion_hidden_size": 32},
+    "dpt": {"num_hidden_layers": 4, "backbone_out_indices": [0, 1, 2, 3]},
     "efficientnet": {"width_coefficient": 0.2, "depth_coefficient": 1.0, "hidden_dim": 256},
     "emu3": _IMAGE_TOKENS,
     "emu3_vqgan": {"hidden_size": 32, "num_attention_heads": 1},
@@ -92,6 +88,7 @@ OVERRIDES = {
         "num_global_key_value_heads": 2,
     },
     "gemma4_vision": {"pooling_kernel_size": 2},
+    "glpn": {"decoder_hidden_size": 16},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granite4_vision": {
         "deepstack_layer_map": [[-1, 0]],
@@ -124,6 +121,7 @@ OVERRIDES = {
     },
     "longcat_flash": {"zero_expert_num": 2, "moe_topk": 6},
     "mamba2": {"num_heads": 8, "n_groups": 2, "chunk_size": 16},
+    "maskformer": {"fpn_feature_size": 32, "mask_feature_size": 32},
     "molmo2_adapter": {"vision_feature_layer": [1, 0]},
     "molmo3_adapter": {"vision_feature_layer": [1, 0]},
     "moonshine_streaming": {"num_key_value_heads": 4},
@@ -133,7 +131,6 @@ OVERRIDES = {
     "pegasus_x": {"block_size": 8, "num_global_tokens": 4},
     "perceiver": {"num_latents": 16, "d_latents": 256, "num_self_attends_per_block": 2},
     "perception_lm": {"vision_config": TINY_RESNET | {"model_args": {"embed_dim": 256}}},
-    "prompt_depth_anything": {"fusion_hidden_size": 32},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 240},
     "qwen3_omni_moe": {
         "talker_config": {"spatial_merge_size": 2},
@@ -158,12 +155,15 @@ OVERRIDES = {
     },
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 256},
     "sam2_hiera_det_model": {
-        "blocks_per_stage": [1, 1, 1, 1],
-        "global_attention_blocks": [2],
+        "blocks_per_stage": [1, 1, 2, 1],
+        "global_attention_blocks": [3],
         "hidden_size": 96,
     },
     "squeezebert": {"embedding_size": 256},
     "step3p5": {"sliding_window": 16, "share_expert_dim": 384},
+    "superpoint": {"encoder_hidden_sizes": [8] * 4, "decoder_hidden_size": 32},
+    "t5gemma2_encoder": {"text_config": {"dropout_rate": 0.0}},
+    "upernet": {"hidden_size": 32},
     "vibevoice_acoustic_tokenizer": {"num_filters": 2},
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
     "vitpose_backbone": {"num_experts": 1},
@@ -184,5 +184,5 @@ OVERRIDES = {
         **dict.fromkeys(("hybrid_layer_ids", "num_query_groups"), DERIVED),
     },
     "zaya": {"num_experts_per_tok": 1},
-    "zoedepth": {"bottleneck_features": 32, "fusion_hidden_size": 32},
+    "zoedepth": {"bottleneck_features": 32},
 }
