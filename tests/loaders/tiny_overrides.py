@@ -61,7 +61,11 @@ OVERRIDES = {
     },
     "deepseek_ocr2_sam_vision_model": {"downsample_channels": [128, 256]},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
-    "deepseek_v4": {"o_groups": 2, "compress_rates": {"heavily_compressed_attention": 8}},
+    "deepseek_v4": {
+        "head_dim": 512,
+        "o_groups": 2,
+        "compress_rates": {"heavily_compressed_attention": 8},
+    },
     "depth_pro": {"scaled_images_feature_dims": [128] * 3, "intermediate_feature_dims": [128] * 2},
     "dory": {
         "n_input_layers": 2,
