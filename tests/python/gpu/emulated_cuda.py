@@ -1,6 +1,6 @@
 """A pytest plugin under which torch has two CUDA devices, whose memory is the host's.
 
-The process must have the core's stand-in build preloaded: see ../test_gpu.py. lowcast's own code
+The process must have the core's stand-in build preloaded: see test_gpu.py. lowcast's own code
 then runs as it does on a GPU, from Python down to the kernels' source. torch's operators run on the
 CPU, and its streams are only numbers.
 """

@@ -105,7 +105,7 @@ def build(folder, architectures):
 
 
 def environment(folder):
-    paths = (folder / "site", HERE.parent, HERE, os.environ.get("PYTHONPATH"))
+    paths = (folder / "site", HERE.parent / "common", HERE, os.environ.get("PYTHONPATH"))
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
         "LOWCAST_CACHE_DIR": str(folder / "cache"),

@@ -1,4 +1,4 @@
-"""What can be checked of the CUDA paths with no GPU. gpu/ holds the tests that emulate one."""
+"""What can be checked of the CUDA paths with no GPU. The tests in emulated/ emulate one."""
 
 import math
 import os
@@ -19,8 +19,8 @@ from lowcast.torch import _traced_numbers
 from support import normal, output_of
 from torch_calls import CALLS
 
-ROOT = Path(__file__).parents[2]
-FOLDER = Path(__file__).parent / "gpu"
+ROOT = Path(__file__).parents[3]
+FOLDER = Path(__file__).parent
 STAND_IN = ROOT / "build/dev/tests/cuda/stand_in/liblowcast.so"
 WITH_CUDA = ROOT / "build/dev/tests/cuda/nvcc/liblowcast.so"
 # In place of torch's function of this name, which needs a driver.
@@ -63,12 +63,12 @@ def test_on_an_emulated_gpu(tmp_path):
     (tmp_path / "core.so").symlink_to(STAND_IN)
     variables = {
         "LD_PRELOAD": f"{tmp_path / 'core.so'} {tmp_path / 'stream.so'}",
-        "PYTHONPATH": os.pathsep.join(map(str, (FOLDER, FOLDER.parent))),
+        "PYTHONPATH": os.pathsep.join(map(str, (FOLDER, FOLDER.parent / "common"))),
         "CUDA_VISIBLE_DEVICES": "",
         "LOWCAST_TARGET": "reference",
     }
     child = subprocess.run(
-        [sys.executable, "-m", "pytest", "-p", "emulated_cuda", "-q", FOLDER],
+        [sys.executable, "-m", "pytest", "-p", "emulated_cuda", "-q", FOLDER / "emulated"],
         env=os.environ | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

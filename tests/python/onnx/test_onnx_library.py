@@ -17,7 +17,7 @@ import lowcast.onnx
 from onnx_models import info, model_of, on_stock, one_node, quiet_options, run, untyped
 from support import assert_same_bits, normal, output_of
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 TOOLS = Path(sys.executable).parent
 X = normal((512, 1024))
 
@@ -56,7 +56,7 @@ def test_flushing_denormals_changes_nothing():
     # In a process of its own, since this setting stays on the thread that makes the session.
     source = f"""
         import sys
-        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        sys.path.insert(0, {str(Path(__file__).parents[1] / "common")!r})
         import numpy as np, lowcast.onnx
         from onnx_models import one_node, quiet_options
         model, feeds = one_node("NPUDynamicQuant", [np.float32([[0, 1e-37, -1e-37]] * 2**18)])
@@ -71,7 +71,7 @@ def test_flushing_denormals_changes_nothing():
 def test_the_library_starts_no_threads_of_its_own():
     source = f"""
         import os, sys
-        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        sys.path.insert(0, {str(Path(__file__).parents[1] / "common")!r})
         import numpy as np, lowcast, lowcast.onnx
         from onnx_models import one_node, quiet_options
         x = np.ones((2048, 2048), np.float32)

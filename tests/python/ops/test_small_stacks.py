@@ -1,6 +1,5 @@
 """Operators in a thread with 64 KiB of stack. An overflow kills the process, so it has its own."""
 
-import os
 from pathlib import Path
 
 from support import output_of
@@ -35,4 +34,4 @@ SCRIPT = """
 
 
 def test_every_operator_fits_a_small_stack():
-    assert output_of(SCRIPT, PYTHONPATH=os.fspath(Path(__file__).parent)) == "done"
+    assert output_of(SCRIPT, PYTHONPATH=str(Path(__file__).parents[1] / "common")) == "done"

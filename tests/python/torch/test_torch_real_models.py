@@ -11,7 +11,7 @@ import lowcast.torch as lt
 
 pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("ignore:quantize_model")]
 
-EXAMPLE = Path(__file__).parents[2] / "examples/calibration/compare_methods.py"
+EXAMPLE = Path(__file__).parents[3] / "examples/calibration/compare_methods.py"
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])

@@ -9,7 +9,7 @@ import pytest
 
 import lowcast
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "examples" / "cpp"
 TOOLS = Path(sys.executable).parent
 

@@ -22,7 +22,7 @@ from lowcast._files import activation_scales
 from lowcast._files.activation_scales import InputScales
 from lowcast.checkpoint import _static
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 VERSION_1, VERSION_2 = (STORED / f"activation-scales-{version}.json" for version in (1, 2))
 SCALES = InputScales(0.03125, 0.015625, -12)
 

@@ -12,7 +12,7 @@ from npu_samples import SAMPLES, Model, as_tuple, assert_same, each_sample, floa
 
 from support import normal
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 
 
 def test_the_dtype_codes_are_plain_integers():

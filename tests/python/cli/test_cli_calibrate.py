@@ -479,7 +479,7 @@ def test_transformers_runs_the_static_checkpoint(calibrate, llama):
 @pytest.mark.filterwarnings("ignore:.*no fast int8 product")
 def test_the_table_of_methods(llama):
     script = runpy.run_path(
-        str(Path(__file__).parents[2] / "examples/calibration/compare_methods.py")
+        str(Path(__file__).parents[3] / "examples/calibration/compare_methods.py")
     )
     arguments = SimpleNamespace(
         model=llama, calibration_windows=2, evaluation_windows=1, exclude=[OUTLIER]

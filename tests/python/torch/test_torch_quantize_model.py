@@ -279,7 +279,7 @@ def test_a_state_dict_loads_without_calibration(quantize, width, tmp_path):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_stored_models_and_states_open(version):
-    stored, x = Path(__file__).parent / "stored", torch.randn(5, 64)
+    stored, x = Path(__file__).parents[1] / "stored", torch.randn(5, 64)
     state = torch.load(stored / "w8a8-state-1.pt")
     from_state = lt.quantize_model(nn.Sequential(nn.Linear(64, 8)))
     from_state.load_state_dict(state)

@@ -16,7 +16,7 @@ def _emulated_graphs(monkeypatch, request):
 
 
 def test_the_benchmark_times_every_case_with_events(monkeypatch, capsys):
-    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "bench")
+    monkeypatch.syspath_prepend(Path(__file__).parents[4] / "bench")
     import gpu
 
     monkeypatch.setattr(gpu, "_TURNS", 1)

@@ -1,4 +1,4 @@
-"""Runs the tests in npu/. They need the stand-in, which changes a process for good."""
+"""Runs the tests in standin/. They need the stand-in, which changes a process for good."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-FOLDER = Path(__file__).parent / "npu"
+FOLDER = Path(__file__).parent / "standin"
 
 
 @pytest.mark.parametrize(
