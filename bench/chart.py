@@ -1,4 +1,4 @@
-"""The chart of docs/performance.md: each operator's share of the limit."""
+"""The chart of docs/reference/performance.md: each operator's share of the limit."""
 
 from collections.abc import Sequence
 

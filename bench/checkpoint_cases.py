@@ -1,7 +1,8 @@
 """Times `lowcast quantize` beside a copy and beside llm-compressor, and finds its peak memory.
 
-The figures go in docs/checkpoints.md. It needs Linux and 15 GB free under build/. llm-compressor
-pins its own PyTorch, so it gets an environment of its own, which takes 7 GB more and is kept.
+The figures go in docs/reference/conversion-speed.md. It needs Linux and 15 GB free under build/.
+llm-compressor pins its own PyTorch, so it gets an environment of its own, which takes 7 GB more and
+is kept.
 """
 
 import argparse
@@ -29,7 +30,7 @@ from lowcast._files.model_files import open_model
 from timing import THREADS
 
 BUILD = Path(__file__).parents[1] / "build"
-PAGE = Path(__file__).parents[1] / "docs" / "checkpoints.md"
+PAGE = Path(__file__).parents[1] / "docs/guides/checkpoints.md"
 _HEADER = "| Work | lowcast | Beside | Its figure | Ratio | Target |\n" + "| --- " * 6 + "|"
 _PEER = "llmcompressor==0.15.0"
 _PEER_SCHEMES = {"w8a8": "W8A8", "fp8": "FP8_DYNAMIC"}

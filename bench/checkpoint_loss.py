@@ -1,4 +1,4 @@
-"""Puts a real model's loss, before and after each scheme, in docs/checkpoints.md.
+"""Puts a real model's loss, before and after each scheme, in docs/guides/checkpoints.md.
 
 The text is the language reference that comes with Python. Half of its topics calibrate w8a8-static,
 and the other half evaluate. transformers loads each checkpoint, and quantizes the activations of

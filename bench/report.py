@@ -1,4 +1,4 @@
-"""Results as Markdown, and their places in docs/performance.md."""
+"""Results as Markdown, and their places in docs/reference/performance.md."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from timing import Result
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/performance.md"
 
 
 def tables(results: Sequence[Result]) -> str:

@@ -1,4 +1,4 @@
-"""Measures lowcast beside its peers and puts the figures in docs/performance.md."""
+"""Measures lowcast beside its peers and puts the figures in docs/reference/performance.md."""
 
 import argparse
 import os

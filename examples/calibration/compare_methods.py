@@ -1,4 +1,4 @@
-"""Prints docs/calibration.md's figures: each way to scale a language model's activations to int8.
+"""Compares the ways to scale a language model's activations, for docs/guides/int8-models.md.
 
 The text is what comes with Python: the language reference to calibrate, and docstrings of the
 standard library to evaluate.

@@ -1,4 +1,4 @@
-"""The file format of a QuantizedTensor, as docs/file-format.md defines it."""
+"""The file format of a QuantizedTensor, as docs/reference/file-format.md defines it."""
 
 import os
 from typing import Any, NamedTuple

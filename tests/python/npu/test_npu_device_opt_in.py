@@ -139,6 +139,6 @@ def test_a_real_torch_npu_is_never_hidden(tmp_path):
 
 def test_the_manuals_examples_run():
     """They are marked `py`, since those marked `python` run in this process."""
-    page = (Path(__file__).parents[3] / "docs/ascend.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/guides/ascend.md").read_text(encoding="utf-8")
     blocks = re.findall(r"^```py\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)
     assert output_of("".join(blocks) + "print(codes.device)") == "npu:0"

@@ -1,4 +1,4 @@
-"""The installed CMake package, as the example project and docs/cpp.md use it."""
+"""The installed CMake package, as the example project and docs/guides/cpp.md use it."""
 
 import re
 import subprocess
@@ -21,9 +21,9 @@ def run(*command: str | Path) -> str:
 
 
 def manual_blocks(language: str) -> list[str]:
-    page = (ROOT / "docs" / "cpp.md").read_text()
+    page = (ROOT / "docs/guides/cpp.md").read_text()
     blocks = re.findall(rf"^```{language}\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)
-    assert blocks, f"docs/cpp.md has no {language} block"
+    assert blocks, f"docs/guides/cpp.md has no {language} block"
     return blocks
 
 

@@ -23,7 +23,7 @@ PAGES = [page for page in (*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")) 
 
 
 def test_the_examples_are_found():
-    assert ROOT / "docs/dynamic-quant.md" in PAGES
+    assert ROOT / "docs/reference/dynamic-quant.md" in PAGES
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: str(page.relative_to(ROOT)))

@@ -34,7 +34,9 @@ def test_every_operator_has_a_sample_and_two_names():
 
 @pytest.mark.parametrize("name", dict(SAMPLES))
 def test_the_manual_gives_the_schema(name):
-    manual = " ".join((ROOT / "docs/torch-npu-calls.md").read_text(encoding="utf-8").split())
+    manual = " ".join(
+        (ROOT / "docs/reference/torch-npu-calls.md").read_text(encoding="utf-8").split()
+    )
     arguments = manual[manual.index(f"{name}(Tensor") :].partition(" ->")[0]
     schemas = (
         torch._C.parse_schema(f"npu::{arguments} -> ()"),
