@@ -8,9 +8,9 @@ import types
 import numpy as np
 import pytest
 import torch
-from emulated_cuda import DLPACK_CUDA, Stream, capturing, core_log, on_stream, relabel, torch_waits
 
 import lowcast
+from emulated_cuda import DLPACK_CUDA, Stream, capturing, core_log, on_stream, relabel, torch_waits
 from operator_calls import ALL, WITH_OUT
 from support import assert_same_bits, normal
 

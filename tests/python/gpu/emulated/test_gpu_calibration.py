@@ -5,11 +5,11 @@ import pickle
 
 import pytest
 import torch
-from emulated_cuda import Stream, capturing, core_log
 from torch import nn
 
 import lowcast
 import lowcast.torch as lt
+from emulated_cuda import Stream, capturing, core_log
 from torch_calls import randn
 
 

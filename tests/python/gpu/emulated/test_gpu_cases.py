@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+import pytest
+
 import emulated_cuda
 import gpu_cases
-import pytest
 from gpu_cases import BadValuesOnTheGpu, NumPyInterface, TorchInterface  # noqa: F401
 
 

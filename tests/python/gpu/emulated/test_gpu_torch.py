@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from emulated_cuda import Stream, core_log, on_stream
 
 import lowcast.torch as lt
+from emulated_cuda import Stream, core_log, on_stream
 from torch_calls import CALLS, assert_same_tensors, randn, tensors_of
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch_npu
-from npu_arrays import integers, to_npu, to_numpy
 
+from npu_arrays import integers, to_npu, to_numpy
 from support import assert_same_bits, normal, uniform
 
 

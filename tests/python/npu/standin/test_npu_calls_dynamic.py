@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 import torch_npu
-from npu_arrays import FLOAT8_CODES, call, stored, to_npu, to_numpy
 
 import format_oracles
 import operator_oracles
+from npu_arrays import FLOAT8_CODES, call, stored, to_npu, to_numpy
 from support import assert_same_bits, normal, output_of, to_torch, uniform
 
 F = np.float32

@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch_npu
-from npu_samples import SAMPLES, Model, as_tuple, assert_same, floats, halves, inputs
 from torch.autograd import forward_ad
+
+from npu_samples import SAMPLES, Model, as_tuple, assert_same, floats, halves, inputs
 
 CASTS = {
     "npu_dtype_cast": lambda x: torch_npu.npu_dtype_cast(x, torch.float16),

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 import torch_npu
-from npu_arrays import FLOAT8_CODES, call, integers
 
 import format_oracles
+from npu_arrays import FLOAT8_CODES, call, integers
 from support import assert_same_bits, normal, to_torch, uniform
 
 F = np.float32

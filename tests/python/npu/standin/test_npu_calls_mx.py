@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 import torch_npu
-from npu_arrays import call, integers
 
 import format_oracles
+from npu_arrays import call, integers
 from support import FLOAT_TYPES, assert_same_bits, normal, to_torch
 
 F = np.float32

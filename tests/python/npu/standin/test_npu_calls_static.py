@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 import torch_npu
-from npu_arrays import FLOAT8_CODES, call, integers, stored, to_npu, to_numpy
 
 import format_oracles
+from npu_arrays import FLOAT8_CODES, call, integers, stored, to_npu, to_numpy
 from support import FLOAT_TYPES, assert_same_bits, every_value, normal, uniform
 
 F = np.float32

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch_npu
+
 from npu_arrays import to_npu
 from npu_samples import SAMPLES, Model, as_tuple, assert_same, each_sample, floats, halves, inputs
-
 from support import normal
 
 ROOT = Path(__file__).parents[4]
