@@ -1,5 +1,5 @@
 # The extensions must match the user's torch, so the package ships their sources and compiles them
-# on first use: see python/lowcast/_torch_build.py.
+# on first use: see python/lowcast/_torch_base/extensions.py.
 install(DIRECTORY ./ DESTINATION adapters/torch FILES_MATCHING PATTERN "*.cc" PATTERN "*.h")
 
 if(NOT LOWCAST_BUILD_TESTS)

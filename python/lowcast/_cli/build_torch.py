@@ -8,7 +8,8 @@ SUMMARY = "compile the PyTorch extensions for the installed torch"
 
 
 def run(_: argparse.Namespace) -> None:
-    from lowcast import _torch_build  # Imports torch, which the other commands do without.
+    # It imports torch, which the other commands do without.
+    from lowcast._torch_base import extensions
 
-    for name in _torch_build.extensions():
-        print(printable(str(_torch_build.build(name))))
+    for name in extensions.names():
+        print(printable(str(extensions.build(name))))

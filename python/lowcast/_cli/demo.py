@@ -13,7 +13,7 @@ from rich.table import Table
 
 import lowcast
 from lowcast._cli import terminal
-from lowcast._sqnr import sqnr_db
+from lowcast._ops.sqnr import sqnr_db
 
 SUMMARY = "run five operators on generated data"
 

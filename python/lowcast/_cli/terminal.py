@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from lowcast._printable import printable
+from lowcast._files.printable import printable
 
 __all__ = ["console", "counted", "decibels", "printable", "table"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lowcast._files.atomic_write import atomic_write
-from lowcast._printable import printable
+from lowcast._files.printable import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

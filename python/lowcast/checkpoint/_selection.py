@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lowcast._models import roles
+from lowcast._models.conv1d import reveals_conv1d
 from lowcast._models.families import Family, family_of
 from lowcast._models.patterns import compile_pattern
 from lowcast._models.roles import WEIGHT
@@ -104,7 +105,9 @@ class _Judge:
         self.scheme = scheme
         self.rules = rules
         self._family = family
-        self._patterns = {pattern: compile_pattern(pattern) for pattern in ignore}
+        self._patterns = {
+            pattern: compile_pattern("ignore", pattern, suffix=WEIGHT) for pattern in ignore
+        }
         self._unused = dict.fromkeys(ignore)
         self._ignored("lm_head")  # It is right to name it, though a tied one is in no file.
 
@@ -194,12 +197,7 @@ def _plan_experts(
 
 
 def _refuse_conv1d(source: Source, family: Family) -> None:
-    # c_attn makes q, k and v at once, so it has more outputs than inputs.
-    is_transposed = (
-        values.name.endswith("c_attn.weight") and values.rows < values.columns
-        for values in source.values
-    )
-    if family.conv1d or any(is_transposed):
+    if family.conv1d or any(reveals_conv1d(each.name, each.shape) for each in source.values):
         raise ValueError(
             f"{source.name}: the model type {source.config.get('model_type')!r} stores its weights "
             "transposed, as Conv1D, and no loader takes those quantized"

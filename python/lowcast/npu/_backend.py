@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from lowcast import _torch_build
+from lowcast._torch_base import extensions
 
 from . import _composites, _pooling, _quantized
 from ._lacking import lacking_function
@@ -19,12 +19,12 @@ _KERNELS = torch.library.Library("aten", "IMPL")
 
 
 def register(device_module: ModuleType) -> None:
-    if not hasattr(_torch_build, "load"):
+    if not hasattr(extensions, "load"):
         # That module's own `import torch` has brought us here, so it is only half run.
-        importlib.reload(_torch_build)
+        importlib.reload(extensions)
     importlib.import_module("lowcast.torch")
     torch.utils.rename_privateuse1_backend("npu")
-    _torch_build.load("npu")
+    extensions.load("npu")
     torch._register_device_module("npu", device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _composites.register(_KERNELS)

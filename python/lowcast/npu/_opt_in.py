@@ -32,10 +32,10 @@ def install(device_name: str | None = None) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return
     # Before the stand-in is on the path, so that a failure leaves nothing half installed.
-    from lowcast import _torch_build
+    from lowcast._torch_base import extensions
 
-    _torch_build.build("npu")
-    _torch_build.build("ops")
+    extensions.build("npu")
+    extensions.build("ops")
     if str(_STANDIN) not in sys.path:
         sys.path.append(str(_STANDIN))
     importlib.import_module("torch_npu")

@@ -1,11 +1,11 @@
 """The loaded operators, for the modules that call them or add to them."""
 
-from lowcast import _torch_build  # First, since it explains a missing or old torch.
+from lowcast._torch_base import extensions  # First, since it explains a missing or old torch.
 
 # isort: split
 import torch
 
-_torch_build.load("ops")
+extensions.load("ops")
 
 ops = torch.ops.lowcast
 # Registrations last as long as this object does.

@@ -1,7 +1,6 @@
 """Which layers of a model can become W8A8 layers, and putting those in their place."""
 
 import copy
-import fnmatch
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,13 +8,14 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from lowcast._observe import is_conv1d
+from lowcast._models.patterns import compile_pattern
+from lowcast._torch_base.linear import has_own_forward, is_linear, weight_of
 
 from ._w8a8_linear import MAX_IN_FEATURES, W8A8Linear
 
 
 @dataclass(frozen=True)
-class Selection:
+class LinearLayers:
     groups: list[dict[str, nn.Module]]
     """The layers by name. Those of one group share their weight."""
     refused: dict[str, list[str]]
@@ -26,12 +26,7 @@ class Selection:
         return {name: layer for group in self.groups for name, layer in group.items()}
 
 
-def weight_of(layer: nn.Module) -> Tensor:
-    """As ``[out, in]``."""
-    return layer.weight.detach().T if is_conv1d(layer) else layer.weight.detach()
-
-
-def select(model: nn.Module, exclude: Iterable[str]) -> Selection:
+def select(model: nn.Module, exclude: Iterable[str]) -> LinearLayers:
     _check_is_in_float(model)
     excluded = _excluded(model, exclude)
     # Attention multiplies by its out_proj's weight itself, so int8 would gain nothing.
@@ -39,7 +34,7 @@ def select(model: nn.Module, exclude: Iterable[str]) -> Selection:
     chosen: dict[nn.Module, str] = {}
     refused = defaultdict(list)
     for name, module in model.named_modules():
-        if (isinstance(module, nn.Linear) or is_conv1d(module)) and module not in excluded:
+        if is_linear(module) and module not in excluded:
             if reason := _obstacle(module):
                 refused[reason].append(name)
             else:
@@ -61,7 +56,7 @@ def select(model: nn.Module, exclude: Iterable[str]) -> Selection:
             groups[module][name] = module
         elif _identity(module.weight) not in held_in_float:
             groups[_identity(module.weight), weight_of(module).stride()][name] = module
-    return Selection(list(groups.values()), dict(refused))
+    return LinearLayers(list(groups.values()), dict(refused))
 
 
 def replace(model: nn.Module, layers: Mapping[nn.Module, W8A8Linear], inplace: bool) -> nn.Module:
@@ -95,12 +90,8 @@ def _excluded(model: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"exclude must hold names, not a {type(pattern).__name__}")
-        matches = [
-            module
-            for name, module in modules.items()
-            if name == pattern
-            or any(fnmatch.fnmatchcase(name, p) for p in (pattern, f"*.{pattern}"))
-        ]
+        names_it = compile_pattern("exclude", pattern)
+        matches = [module for name, module in modules.items() if names_it(name)]
         if not matches:
             raise ValueError(f"exclude has {pattern!r}, which matches no module of the model")
         excluded.update(inner for match in matches for inner in match.modules())
@@ -112,9 +103,7 @@ def _obstacle(layer: nn.Module) -> str | None:
         return "their weights are not plain floats"
     if nn.parameter.is_lazy(layer.weight):
         return "they have no weights yet"
-    if "forward" in vars(layer) or not (
-        is_conv1d(layer) or type(layer).forward is nn.Linear.forward
-    ):
+    if has_own_forward(layer):
         return "they have a forward of their own"
     if layer._forward_hooks or layer._forward_pre_hooks:
         return "they have hooks"

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from lowcast import Calibrator, cuda_status
 from lowcast._models.static_inputs import one_scale_ruins
-from lowcast._observe import observe_inputs
+from lowcast._torch_base.linear import weight_of
+from lowcast._torch_base.observe import observe_inputs
 
 from . import _int_mm
-from ._linear_layers import Selection, replace, select, weight_of
+from ._linear_layers import LinearLayers, replace, select
 from ._operators import block_quant, dynamic_quant
 from ._smoothing import DEFAULT_STRENGTH, smooth_scales
 from ._w8a8_linear import W8A8Linear
@@ -52,6 +53,7 @@ def quantize_model(
             static scales are not smoothed.
         exclude: Names of modules to leave in float, with all that they hold. A name may lack its
             leading parts, as ``"down_proj"`` does, and may have the wildcards ``*`` and ``?``.
+            After ``re:``, it is a regular expression that matches from the start.
         with_offset, percentile: As for ``Calibrator``. Per-token scales have no offset.
         inplace: If true, ``model`` itself changes, once nothing more can fail.
     """
@@ -123,7 +125,7 @@ def _batches(calibration: Iterable[Any] | None, *, static: bool, smooth: bool) -
     return list(calibration) if is_read_twice else calibration
 
 
-def _check_devices(selection: Selection, *, is_calibrated: bool) -> None:
+def _check_devices(selection: LinearLayers, *, is_calibrated: bool) -> None:
     """Calibration takes long, so what would fail after it fails now."""
     for name, layer in selection.layers.items():
         device = layer.weight.device
@@ -138,7 +140,7 @@ def _check_devices(selection: Selection, *, is_calibrated: bool) -> None:
 
 def _counts(
     model: nn.Module,
-    selection: Selection,
+    selection: LinearLayers,
     batches: Iterable[Any],
     smoothing: Mapping[str, Tensor],
     empty: Calibrator,
@@ -154,7 +156,7 @@ def _counts(
 
 
 def _quantized_layers(
-    selection: Selection, smoothing: Mapping[str, Tensor], static: Mapping[str, tuple[Any, Any]]
+    selection: LinearLayers, smoothing: Mapping[str, Tensor], static: Mapping[str, tuple[Any, Any]]
 ) -> Iterator[tuple[nn.Module, W8A8Linear]]:
     for group in selection.groups:
         first = next(iter(group))
@@ -189,7 +191,7 @@ def _quantized_weight(weight: Tensor, factors: Tensor | None) -> tuple[Tensor, T
     return codes, scale.flatten()
 
 
-def _warnings(selection: Selection) -> Iterator[str]:
+def _warnings(selection: LinearLayers) -> Iterator[str]:
     layers = selection.layers
     for reason, names in selection.refused.items():
         yield f"these layers stay in float, since {reason}: {_listed(names)}"

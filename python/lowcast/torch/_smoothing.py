@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowcast._observe import observe_inputs
+from lowcast._torch_base.linear import weight_of
+from lowcast._torch_base.observe import observe_inputs
 
-from ._linear_layers import Selection, weight_of
+from ._linear_layers import LinearLayers
 from ._operators import dynamic_quant
 
 DEFAULT_STRENGTH = 0.5
@@ -48,7 +49,7 @@ class _Inputs:
 
 def smooth_scales(
     model: nn.Module,
-    selection: Selection,
+    selection: LinearLayers,
     batches: Iterable[Any],
     strength: float,
     *,

@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from lowcast import _cli, _torch_build
+from lowcast import _cli
+from lowcast._torch_base import extensions
 from support import run_python
 
 
@@ -26,13 +27,13 @@ def sources(tmp_path, monkeypatch):
         '#include "answer.h"\n'
         'extern "C" [[gnu::visibility("default")]] int answer() { return ANSWER; }\n'
     )
-    monkeypatch.setattr(_torch_build, "_SOURCES", folder.parent)
+    monkeypatch.setattr(extensions, "_SOURCES", folder.parent)
     monkeypatch.setenv("LOWCAST_CACHE_DIR", str(tmp_path / "my cache"))
     return folder
 
 
 def answer():
-    return ctypes.CDLL(_torch_build.build("tiny")).answer()
+    return ctypes.CDLL(extensions.build("tiny")).answer()
 
 
 def test_it_says_what_it_does_and_builds_once(sources, capsys, monkeypatch):
@@ -49,9 +50,9 @@ def test_other_sources_or_another_torch_get_another_build(sources, monkeypatch):
     assert answer() == 42
     (sources / "answer.h").write_text("#define ANSWER 43\n")
     assert answer() == 43
-    library = _torch_build.build("tiny")
+    library = extensions.build("tiny")
     monkeypatch.setattr(torch, "__version__", "9.0.0")
-    assert _torch_build.build("tiny") != library
+    assert extensions.build("tiny") != library
 
 
 def test_builders_that_start_together_compile_once(sources, capsys):
@@ -69,15 +70,15 @@ def test_a_killed_build_does_not_hold_up_the_next(sources, tmp_path):
         f'for last; do :; done; echo half > "$last"; echo > {shlex.quote(str(started))}; sleep 300'
     )
     source = (
-        "import pathlib, sys; from lowcast import _torch_build; "
-        "_torch_build._SOURCES = pathlib.Path(sys.argv[1]); _torch_build.build('tiny')"
+        "import pathlib, sys; from lowcast._torch_base import extensions; "
+        "extensions._SOURCES = pathlib.Path(sys.argv[1]); extensions.build('tiny')"
     )
     builder = subprocess.Popen(
         [sys.executable, "-c", source, sources.parent],
         env=os.environ | {"CXX": shlex.join(["sh", "-c", script])},
         start_new_session=True,
     )
-    folder = _torch_build._cache_folder() / "tiny"
+    folder = extensions._cache_folder() / "tiny"
     try:
         started.read_text()
         with (folder / "lock").open() as lock, pytest.raises(BlockingIOError):
@@ -97,7 +98,7 @@ def test_the_command_builds_every_extension(sources, capsys):
     (other / "empty.cc").touch()
     assert _cli.main(["build-torch"]) == 0
     printed = capsys.readouterr().out.splitlines()
-    assert printed == [str(_torch_build.build(name)) for name in ("other", "tiny")]
+    assert printed == [str(extensions.build(name)) for name in ("other", "tiny")]
 
 
 def test_no_compiler(sources, capsys, monkeypatch):

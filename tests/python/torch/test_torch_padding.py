@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 
 import lowcast.torch as lt
-from lowcast._observe import observe_inputs
+from lowcast._torch_base.observe import observe_inputs
 
 TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 99}
 LENGTHS = (9, 4)

@@ -8,7 +8,7 @@ import lowcast
 from lowcast._arrays import Array
 from lowcast._files.activation_scales import InputScales
 from lowcast._models.static_inputs import one_scale_ruins
-from lowcast._sqnr import sqnr_db
+from lowcast._ops.sqnr import sqnr_db
 
 # A few huge values can hold nearly all of the signal, and hide that the rest is lost.
 BULK = 0.999

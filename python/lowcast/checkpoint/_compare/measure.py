@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lowcast
-from lowcast._sqnr import sqnr_db
+from lowcast._ops.sqnr import sqnr_db
 from lowcast.checkpoint._compare.schemes import Candidate
 from lowcast.checkpoint._compare.weights import LeftOut, Weight
 from lowcast.checkpoint._values import FLOAT32, Values

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowcast._files.model_files import Tensor
+from lowcast._models import conv1d
 from lowcast._models.roles import natural_order
 
 _FLOAT_DTYPES = ("float64", "float32", "float16", "bfloat16")
 _BIAS_OR_MASK = re.compile(r"(^|[._])(bias|mask)$")
 _SCALE_OR_OFFSET = re.compile(r"[._](scales?|scale_inv|zero_point|offset)$")
 _EXPERTS = re.compile(r"expert|moe", re.IGNORECASE)
-_GPT2_CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")
 _FUSED_EXPERTS = re.compile(r"experts\.(gate_up_proj|down_proj)$")
 
 
@@ -103,9 +103,8 @@ def _transposed_names(shapes: dict[str, tuple[int, ...]]) -> set[str]:
     """
     families = set()
     for name, shape in shapes.items():
-        # GPT-2's c_attn makes q, k and v at once: it has more outputs than inputs.
-        if name.endswith("c_attn.weight") and len(shape) == 2 and shape[0] < shape[1]:
-            families.add(_GPT2_CONV1D)
+        if conv1d.reveals_conv1d(name, shape):
+            families.add(conv1d.WEIGHT_NAMES)
         # Llama 4 and gpt-oss pair a gate_up_proj of [E, H, 2I] with a down_proj of [E, I, H].
         if name.endswith("experts.down_proj") and len(shape) == 3:
             experts, inner, hidden = shape

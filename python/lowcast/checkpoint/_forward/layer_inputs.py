@@ -7,7 +7,8 @@ import torch
 
 from lowcast import Calibrator
 from lowcast._arrays import Array
-from lowcast._observe import is_conv1d, observe_inputs
+from lowcast._torch_base.linear import is_linear
+from lowcast._torch_base.observe import observe_inputs
 
 
 def count_inputs(
@@ -17,11 +18,7 @@ def count_inputs(
     advance: Callable[[int], object],
 ) -> dict[str, Calibrator]:
     """Runs the model, and returns a calibrator for each Linear layer, by its loaded name."""
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) or is_conv1d(module)
-    }
+    layers = {name: module for name, module in model.named_modules() if is_linear(module)}
     calibrators = {name: new_calibrator() for name in layers}
 
     def batches() -> Iterator[dict[str, Any]]:

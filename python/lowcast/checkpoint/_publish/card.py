@@ -9,7 +9,7 @@ from huggingface_hub.repocard_data import ModelCardData
 
 import lowcast
 from lowcast._files.model_folder import ModelFolder
-from lowcast._printable import printable
+from lowcast._files.printable import printable
 from lowcast.checkpoint._publish.source_card import (
     CREDITS_HEADING,
     HISTORY_HEADING,

@@ -14,7 +14,7 @@ import lowcast
 from lowcast._files.atomic_write import atomic_write
 from lowcast._files.model_files import Model, open_model, read_folder
 from lowcast._files.model_folder import CONFIG_FILE
-from lowcast._sqnr import sqnr_db
+from lowcast._ops.sqnr import sqnr_db
 from lowcast.checkpoint._local_paths import keys_with_local_paths
 from lowcast.checkpoint._plan import Plan
 from lowcast.checkpoint._progress import OnProgress, start_progress

@@ -1,4 +1,4 @@
-"""Keeps the padding of a batch out of calibration. Importing this needs torch."""
+"""Keeps the padding of a batch out of calibration."""
 
 from collections.abc import Mapping
 from typing import Any

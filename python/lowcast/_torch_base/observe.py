@@ -1,7 +1,4 @@
-"""Runs a PyTorch model over batches, and shows the input of some of its layers to an observer.
-
-It lives outside ``lowcast.torch`` because it needs no compiled extension.
-"""
+"""Runs a PyTorch model over batches, and shows the input of some of its layers to an observer."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,13 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowcast._padding import real_tokens, rows_of, unpadded
-
-
-def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's Linear, whose weight is ``[in, out]``."""
-    kind = type(module)
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+from lowcast._torch_base.padding import real_tokens, rows_of, unpadded
 
 
 def observe_inputs(

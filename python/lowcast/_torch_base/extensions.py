@@ -1,6 +1,5 @@
 """Compiles the PyTorch extensions against the installed torch, and caches them.
 
-It lives outside ``lowcast.torch`` because importing that package builds the operators.
 ``torch.utils.cpp_extension`` would need ninja and setuptools, and waits for ever on the lock file
 of a build that was killed.
 """
@@ -54,7 +53,7 @@ _INCLUDES = (
 _MAX_JOBS = 4
 
 
-def extensions() -> list[str]:
+def names() -> list[str]:
     """The names that ``build`` and ``load`` take."""
     return sorted({source.parent.name for source in _SOURCES.glob("*/*.cc")})
 
