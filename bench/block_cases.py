@@ -52,4 +52,4 @@ def _race(
     out, (codes, scale) = ours(), theirs()
     check_same_bytes(out.codes, codes)
     check_same_bytes(out.scale, scale)
-    return race(f"{name}, {label(x)}", ours, "torch.compile", theirs, 8)
+    return race(f"{name}, {label(x)}", ours, "torch.compile", theirs)

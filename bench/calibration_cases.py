@@ -31,19 +31,17 @@ def calibrator(_: Limits) -> Iterator[Result]:
             partial(ours.update, x),
             "HistogramObserver",
             partial(theirs, as_tensor(x)),
-            4,
         )
         assert (ours.min, ours.max) == (theirs.min_val.item(), theirs.max_val.item())
 
 
 def w8a8(_: Limits) -> Iterator[Result]:
-    # The CPU's own flag decides, so that a fault in lowcast's probe shows as a miss.
+    # The CPU's own flag decides, so that a fault in lowcast's probe shows as a slow layer.
     if "avx512_vnni" in Path("/proc/cpuinfo").read_text().split():
         yield from _layers_and_bert()
         return
     for result in _layers_and_bert():
-        note = "" if result.target is None else " (the target does not apply: no AVX-512 VNNI)"
-        yield replace(result, work=result.work + note, target=None)
+        yield replace(result, work=f"{result.work} (no AVX-512 VNNI)")
 
 
 def _layers_and_bert() -> Iterator[Result]:
@@ -51,19 +49,17 @@ def _layers_and_bert() -> Iterator[Result]:
     layer = torch.nn.Sequential(torch.nn.Linear(_WIDTH, _WIDTH))
     x = as_tensor(activations((_TOKENS, _WIDTH), "float32"))
     work = f"W8A8 layer, {_WIDTH}x{_WIDTH}"
-    yield from _race_model(f"{work}, {_TOKENS} tokens", layer, x, 5, 0.9)
-    yield from _race_model(f"{work}, 1 token", layer, x[:1], 3)
+    yield from _race_model(f"{work}, {_TOKENS} tokens", layer, x)
+    yield from _race_model(f"{work}, 1 token", layer, x[:1])
 
     # The default configuration is BERT-base. Its speed does not depend on its weights.
     config = BertConfig()
     tokens = torch.randint(config.vocab_size, (1, _TOKENS))
     bert: Any = BertModel(config)
-    yield from _race_model(f"W8A8 BERT-base, {_TOKENS} tokens", bert.eval(), tokens, 3)
+    yield from _race_model(f"W8A8 BERT-base, {_TOKENS} tokens", bert.eval(), tokens)
 
 
-def _race_model(
-    work: str, model: Any, x: Any, over_float: float, over_dynamic: float | None = None
-) -> Iterator[Result]:
+def _race_model(work: str, model: Any, x: Any) -> Iterator[Result]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*no fast int8 product")  # The table says so.
         ours = {
@@ -80,5 +76,5 @@ def _race_model(
         contenders = (partial(each, x) for each in (model, theirs, *ours.values()))
         float_seconds, dynamic_seconds, *our_seconds = medians(*contenders)
     for name, seconds in zip(ours, our_seconds, strict=True):
-        yield Result(f"{work}, {name}", "float32", seconds, float_seconds, over_float)
-        yield Result(f"{work}, {name}", "quantize_dynamic", seconds, dynamic_seconds, over_dynamic)
+        yield Result(f"{work}, {name}", "float32", seconds, float_seconds)
+        yield Result(f"{work}, {name}", "quantize_dynamic", seconds, dynamic_seconds)

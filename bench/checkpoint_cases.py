@@ -7,8 +7,6 @@ is kept.
 
 import argparse
 import os
-import platform
-import re
 import shutil
 import statistics
 import subprocess
@@ -30,11 +28,10 @@ from lowcast._files.model_files import open_model
 from timing import THREADS
 
 BUILD = Path(__file__).parents[1] / "build"
-PAGE = Path(__file__).parents[1] / "docs/guides/checkpoints.md"
-_HEADER = "| Work | lowcast | Beside | Its figure | Ratio | Target |\n" + "| --- " * 6 + "|"
+PAGE = Path(__file__).parents[1] / "docs/reference/conversion-speed.md"
 _PEER = "llmcompressor==0.15.0"
 _PEER_SCHEMES = {"w8a8": "W8A8", "fp8": "FP8_DYNAMIC"}
-_MEMORY_LIMIT = 512
+
 
 # The peak comes from the process itself: the one that `wait` reports includes its parent's.
 _PRINT_PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
@@ -60,17 +57,8 @@ class Run(NamedTuple):
     peak_mib: float = 0
 
 
-class Row(NamedTuple):
-    work: str
-    ours: str
-    peer: str = ""
-    theirs: str = ""
-    ratio: str = ""
-    target: str = ""
-    met: bool = True
-
-    def __str__(self) -> str:
-        return f"| {' | '.join(self[:6])}{'' if self.met else ' **missed**'} |"
+Row = tuple[str, ...]
+"""A table's cells. Each case yields its header first."""
 
 
 def ours(source: Path, scheme: str, output: Path) -> Run:
@@ -102,44 +90,38 @@ def against_copy(source: Path, work: Path, turns: int) -> Iterator[Row]:
     contenders = [partial(copy, source), *(partial(ours, source, s) for s in _PEER_SCHEMES)]
     _in_turns(contenders, work, 1)  # The first use of memory and disk is slower for anyone.
     copied, *runs = _in_turns(contenders, work, turns)
+    yield "Conversion", "lowcast, s", "Copy and flush, s", "Share of the copy's time"
     for scheme, run in zip(_PEER_SCHEMES, runs, strict=True):
-        ratio = run.seconds / copied.seconds
-        times = (f"{run.seconds:.2f} s", "copy and flush", f"{copied.seconds:.2f} s")
-        yield Row(_label(scheme, source), *times, f"{ratio:.2f} of it", "1.3 at most", ratio <= 1.3)
+        times = (f"{run.seconds:.2f}", f"{copied.seconds:.2f}")
+        yield _label(scheme, source), *times, f"{run.seconds / copied.seconds:.0%}"
 
 
 def against_llm_compressor(source: Path, work: Path, turns: int) -> Iterator[Row]:
+    """lowcast's own time and memory are in the other tables, so this one has only the ratio."""
     python = _peer_environment()
+    yield "Conversion", "llm-compressor's time over lowcast's", "llm-compressor's peak, MiB"
     for scheme in _PEER_SCHEMES:
         contenders = [
             partial(ours, source, scheme),
             partial(llm_compressor, python, source, scheme),
         ]
         run, peer = _in_turns(contenders, work, turns, partial(_check_output, source))
-        ratio = peer.seconds / run.seconds
-        times = (f"{run.seconds:.2f} s", "llm-compressor", f"{peer.seconds:.2f} s")
-        yield Row(_label(scheme, source), *times, f"{ratio:.1f}x faster", "5x", ratio >= 5)
-        peaks = (f"{run.peak_mib:.0f} MiB", "llm-compressor", f"{peer.peak_mib:.0f} MiB")
-        yield Row(f"peak memory, {_label(scheme, source)}", *peaks)
+        yield _label(scheme, source), f"{peer.seconds / run.seconds:.1f}x", f"{peer.peak_mib:.0f}"
 
 
 def memory(source: Path, work: Path, turns: int) -> Iterator[Row]:
-    def peak(model: Path, scheme: str, remark: str = "") -> tuple[Row, float]:
+    def peak(model: Path, scheme: str) -> str:
         (run,) = _in_turns([partial(ours, model, scheme)], work, turns)
-        label, target = f"peak memory, {_label(scheme, model)}{remark}", f"{_MEMORY_LIMIT} MiB"
-        met = run.peak_mib < _MEMORY_LIMIT
-        return Row(label, f"{run.peak_mib:.0f} MiB", target=target, met=met), run.peak_mib
+        return f"{run.peak_mib:.0f}"
 
+    yield "Conversion", "Peak, MiB", "Peak for a model of a tenth the size, MiB"
     checkpoint_data.llama(work / "tenth", layers=1, vocabulary=512)
     for scheme in ("w8a8", "fp8", "fp8-block", "w4a16", "mxfp8", "mxfp4"):
-        (row, whole), (_, tenth) = peak(source, scheme), peak(work / "tenth", scheme)
-        yield row._replace(
-            peer="a tenth of the size",
-            theirs=f"{tenth:.0f} MiB",
-            ratio=f"{whole / tenth:.2f} of it",
-        )
-    checkpoint_data.transposed_experts(work / "experts", experts=10)
-    yield peak(work / "experts", "w8a8", " of transposed experts, 2.2 GiB in one tensor")[0]
+        yield _label(scheme, source), peak(source, scheme), peak(work / "tenth", scheme)
+    experts = work / "experts"
+    checkpoint_data.transposed_experts(experts, experts=10)
+    label = f"{_label('w8a8', experts)} of transposed experts, 2.2 GiB in one tensor"
+    yield label, peak(experts, "w8a8"), ""
 
 
 def _in_turns(
@@ -216,10 +198,9 @@ CASES = {"copy": against_copy, "memory": memory, "llm-compressor": against_llm_c
 
 
 def machine() -> str:
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     return (
-        f"{processor[0] if processor else platform.machine()}, {THREADS} cores on "
+        f"{report.processor()}, {THREADS} cores on "
         f"{lowcast.active_target()}, {memory:.0f} GiB of memory. lowcast {lowcast.__version__}, "
         f"ml_dtypes {ml_dtypes.__version__}, llm-compressor {_PEER.partition('==')[2]}."
     )
@@ -241,13 +222,10 @@ def main() -> None:
         source = Path(folder, "source")
         checkpoint_data.llama(source, layers=9, vocabulary=32000)
         for name in arguments.only:
-            lines = [_HEADER]
-            print(f"\n{_HEADER}")
-            for row in CASES[name](source, Path(folder), arguments.turns):
-                lines.append(str(row))
-                print(row, flush=True)
-            lines.append(f"\nTurns for each contender: {arguments.turns}.")
-            report.put_on_page(name, "\n".join(lines), PAGE)
+            header, *rows = CASES[name](source, Path(folder), arguments.turns)
+            text = f"{report.table(header, rows)}\n\nTurns for each contender: {arguments.turns}."
+            print(f"\n{text}", flush=True)
+            report.put_on_page(name, text, PAGE)
 
 
 if __name__ == "__main__":

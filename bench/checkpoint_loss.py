@@ -6,33 +6,22 @@ the schemes that ask for it.
 """
 
 import argparse
+import json
 import platform
 import tempfile
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 import transformers
 
 import report
-from checkpoint_cases import PAGE
 from lowcast import checkpoint
-from lowcast._cli import main as lowcast_command
 
+PAGE = Path(__file__).parents[1] / "docs/guides/checkpoints.md"
 _LENGTH = 256
-_CASES: list[tuple[str, dict[str, Any]]] = [
-    ("w8a8", {}),
-    ("w8a8-static", {}),
-    ("w8a8-static", {"ignore": "down_proj"}),
-    ("fp8", {}),
-    ("fp8-block", {}),
-    ("mxfp8", {}),
-    ("w4a16", {"group_size": 64}),
-    ("mxfp4", {}),
-]
 
 
 def windows(model: str, text: str, count: int) -> list[torch.Tensor]:
@@ -56,13 +45,32 @@ def evaluate(source: str | Path, inputs: list[torch.Tensor]) -> tuple[float, tor
     return sum(losses) / len(losses), torch.cat(choices)
 
 
+def cases(scales: Path) -> Iterator[tuple[str, str, Path | None]]:
+    """Each row's scheme, its remark and its file of scales."""
+    document = json.loads(scales.read_text())
+    for layer in document["layers"].values():
+        layer["per_token"] = False
+    all_static = scales.with_name("all-static.json")
+    all_static.write_text(json.dumps(document))
+
+    yield "w8a8", "", None
+    yield "w8a8-static", "", scales
+    yield "w8a8-static", ", every layer static", all_static
+    for scheme in ("fp8", "fp8-block", "mxfp8", "w4a16", "mxfp4"):
+        yield scheme, "", None
+
+
+def defaults_taken(result: checkpoint.Report) -> str:
+    if per_token := sum(layer.scheme != result.scheme for layer in result.layers):
+        return f", {per_token} layers per token"
+    return f", groups of {result.group_size}" if result.group_size else ""
+
+
 def rows(model: str, count: int, work: Path) -> Iterator[str]:
     texts = list(dict.fromkeys(topics.values()))
     data, scales, output = work / "text.txt", work / "scales.json", work / "output"
     data.write_text("\n\n".join(texts[::2]))
-    limits = ["--length", str(_LENGTH), "--tokens", str(count * _LENGTH)]
-    if lowcast_command(["calibrate", model, "--data", str(data), "-o", str(scales), *limits]):
-        raise SystemExit(1)
+    checkpoint.calibrate(model, data, output=scales, length=_LENGTH, tokens=count * _LENGTH)
     inputs = windows(model, "\n\n".join(texts[1::2]), count)
 
     loss, expected = evaluate(model, inputs)
@@ -70,21 +78,18 @@ def rows(model: str, count: int, work: Path) -> Iterator[str]:
     yield "| `--scheme` | Layers | Size, MB | Weights' SQNR, dB | Loss | Same top token |"
     yield "| --- | ---: | ---: | ---: | ---: | ---: |"
     yield f"| None | 0 | {size / 1e6:.0f} | | {loss:.3f} | 100% |"
-    for scheme, options in _CASES:
-        flags = "".join(f" --{key.replace('_', '-')} {value}" for key, value in options.items())
-        calibration = scales if scheme == "w8a8-static" else None
+    for scheme, remark, calibration in cases(scales):
         try:
-            result = checkpoint.quantize(
-                model, output, scheme, calibration=calibration, force=True, **options
-            )
+            result = checkpoint.quantize(model, output, scheme, calibration=calibration, force=True)
         except ValueError as error:
             if "nothing can be quantized" not in str(error):
                 raise
-            yield f"| `{scheme}{flags}` | none fits | | | | |"
+            yield f"| `{scheme}` | none fits | | | | |"
             continue
         loss, choices = evaluate(output, inputs)
         yield (
-            f"| `{scheme}{flags}` | {len(result.layers)} | {result.output_bytes / 1e6:.0f} "
+            f"| `{scheme}`{remark or defaults_taken(result)} "
+            f"| {len(result.layers)} | {result.output_bytes / 1e6:.0f} "
             f"| {result.sqnr_db:.1f} | {loss:.3f} | {(choices == expected).float().mean():.0%} |"
         )
 
@@ -96,7 +101,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     lines = [
-        f"`{arguments.model}`, {arguments.windows} windows of {_LENGTH} tokens. "
+        f"`{arguments.model}`, {arguments.windows} windows of {_LENGTH} tokens, "
+        f"on {report.processor()}. "
         f"transformers {version('transformers')}, compressed-tensors "
         f"{version('compressed-tensors')}, Python {platform.python_version()}.\n"
     ]

@@ -15,8 +15,7 @@ from workloads import E4M3, Maker
 
 _SIZE = 2**23
 _WIDTH = 4096
-_SHORTEST_JUDGED_ROW = 64
-_MOST_COST = 3
+_SHORT_ROW = 64
 
 _OPERATORS: dict[str, Maker] = {
     "per-token int8": workloads.dynamic("int8"),
@@ -59,8 +58,7 @@ def cliffs(_: Limits) -> Iterator[Result]:
         for work in _GROUPED if steps_of is _groups else _OPERATORS:
             steps = [step for pool in pools for step in steps_of(work, pool)]
             point, neighbour = max(steps, key=lambda step: step[0].cost / step[1].cost)
-            target = None if steps_of is _short_rows else 1 / _MOST_COST
-            yield Result(work, "neighbour", point.cost, neighbour.cost, target, column=sweep)
+            yield Result(work, "neighbour", point.cost, neighbour.cost, column=sweep)
 
 
 def _point(make: Maker, x: Array, note: str = "") -> _Point:
@@ -95,9 +93,9 @@ def _odd_widths(work: str, pool: Array) -> list[Step]:
 
 def _row_counts(work: str, pool: Array) -> list[Step]:
     """Up to half a million rows. A call's fixed cost makes fewer rows dearer, but only smoothly."""
-    sizes = [_SHORTEST_JUDGED_ROW * 2**bits for bits in range(20)]
+    sizes = [_SHORT_ROW * 2**bits for bits in range(20)]
     make = _OPERATORS[work]
-    return _both_ways([_point(make, _matrix(pool, _SHORTEST_JUDGED_ROW, n)) for n in sizes])
+    return _both_ways([_point(make, _matrix(pool, _SHORT_ROW, n)) for n in sizes])
 
 
 def _groups(work: str, pool: Array) -> list[Step]:

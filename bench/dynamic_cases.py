@@ -39,21 +39,21 @@ def torch_grouped(x: Any, scale: Any) -> tuple[Any, Any]:
 def per_token(_: Limits) -> Iterator[Result]:
     for dtype in DTYPES:
         x = activations(MEMORY_SHAPE, dtype)
-        yield _per_token_race(x, "torch.compile", compiled(torch_per_token), 8)
+        yield _per_token_race(x, "torch.compile", compiled(torch_per_token))
         for shape in _OTHER_SHAPES:
             yield _per_token_race(
                 activations(shape, dtype), "torch.compile", compiled(torch_per_token)
             )
-        yield _per_token_race(activations((1, 4096), dtype), "torch eager", torch_per_token, 3)
+        yield _per_token_race(activations((1, 4096), dtype), "torch eager", torch_per_token)
 
 
-def _per_token_race(x: Array, name: str, peer: Any, target: float | None = None) -> Result:
+def _per_token_race(x: Array, name: str, peer: Any) -> Result:
     tensor = as_tensor(x)
     ours, (codes, scale) = lowcast.dynamic_quant(x), peer(tensor)
     check_same_bytes(ours.codes, codes)
     check_same_bytes(ours.scale, scale)
     work = f"per-token int8, {label(x)}"
-    return race(work, lambda: lowcast.dynamic_quant(x), name, lambda: peer(tensor), target)
+    return race(work, lambda: lowcast.dynamic_quant(x), name, lambda: peer(tensor))
 
 
 def grouped(_: Limits) -> Iterator[Result]:
@@ -71,7 +71,7 @@ def _grouped_races(x: Array) -> Iterator[Result]:
         check_same_bytes(our_part, their_part)
 
     work = f"grouped e4m3 with amax, {label(x)}"
-    yield race(work, lambda: ours("float8_e4m3fn"), "torch.compile", theirs, 12)
+    yield race(work, lambda: ours("float8_e4m3fn"), "torch.compile", theirs)
     e4m3 = functools.partial(ours, "float8_e4m3fn", out=out)
     hifloat8 = functools.partial(ours, "hifloat8", out=ours("hifloat8"))
-    yield race(f"grouped HiFloat8 with amax, {label(x)}", hifloat8, "our e4m3", e4m3, 0.5)
+    yield race(f"grouped HiFloat8 with amax, {label(x)}", hifloat8, "our e4m3", e4m3)

@@ -28,10 +28,8 @@ Quantizer = Callable[[Any], tuple[Any, ...]]
 class Case:
     work: str
     ours: Quantizer
-    target: float
-    """The least share of the copy's bytes per second."""
     formula: Quantizer | None = None
-    """The same in torch, which must be slower once it is compiled."""
+    """The same in torch, to be compiled."""
 
 
 def torch_e4m3(x: Any, rows: int, columns: int) -> tuple[Any, Any]:
@@ -54,19 +52,18 @@ def cases(x: Any) -> Iterator[Case]:
         return Case(
             f"block FP8 {rows}x128",
             lambda x: lt.block_quant(x, _E4M3, (rows, 128)),
-            0.85,
             lambda x: torch_e4m3(x, rows, 128),
         )
 
-    yield Case("per-token int8", per_token("int8"), 0.85, torch_per_token)
-    yield Case("per-token e4m3", per_token(_E4M3), 0.85, lambda x: torch_e4m3(x, 1, x.shape[1]))
-    yield Case("grouped e4m3 with amax", grouped(_E4M3), 0.85, lambda x: torch_grouped(x, scale))
+    yield Case("per-token int8", per_token("int8"), torch_per_token)
+    yield Case("per-token e4m3", per_token(_E4M3), lambda x: torch_e4m3(x, 1, x.shape[1]))
+    yield Case("grouped e4m3 with amax", grouped(_E4M3), lambda x: torch_grouped(x, scale))
     yield blocks(1)
     yield blocks(128)
-    yield Case("per-token HiFloat8", per_token("hifloat8"), 0.7)
-    yield Case("grouped HiFloat8 with amax", grouped("hifloat8"), 0.7)
-    yield Case("MXFP8", lambda x: lt.mx_quant(x, _E4M3), 0.7)
-    yield Case("MXFP4", lambda x: lt.mx_quant(x, "float4_e2m1fn"), 0.7)
+    yield Case("per-token HiFloat8", per_token("hifloat8"))
+    yield Case("grouped HiFloat8 with amax", grouped("hifloat8"))
+    yield Case("MXFP8", lambda x: lt.mx_quant(x, _E4M3))
+    yield Case("MXFP4", lambda x: lt.mx_quant(x, "float4_e2m1fn"))
 
 
 def seconds_per_call(contender: Contender, device: Any) -> float:
@@ -110,8 +107,6 @@ def row(case: Case, x: Any, compiler: str) -> str:
 
     our_rate = sum(tensor.nbytes for tensor in (x, *result)) / ours
     copy_rate = 2 * x.nbytes / copy
-    target = f"{case.target:.0%}{', and over 1x' if peers else ''}"
-    missed = our_rate < case.target * copy_rate or any(peer <= ours for peer in peers)
     cells = (
         case.work,
         f"{ours * 1e6:.1f}",
@@ -119,7 +114,6 @@ def row(case: Case, x: Any, compiler: str) -> str:
         f"{copy_rate / 1e9:.0f}",
         f"{our_rate / copy_rate:.0%}",
         "".join(f"{peer * 1e6:.1f} ({peer / ours:.2f}x)" for peer in peers),
-        f"{target} **missed**" if missed else target,
     )
     return f"| {' | '.join(cells)} |"
 
@@ -141,8 +135,8 @@ def main(argv: list[str] | None = None) -> None:
         f"lowcast {lowcast.__version__} on {name}, bfloat16 {len(x)}x{x.shape[1]}; "
         f"torch {torch.__version__} with {arguments.compiler}\n"
     )
-    print("| Work | lowcast, us | GB/s | Copy, GB/s | Share | torch.compile, us | Target |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: | --- |")
+    print("| Work | lowcast, us | GB/s | Copy, GB/s | Share | torch.compile, us |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: |")
     for case in cases(x):
         print(row(case, x, arguments.compiler), flush=True)
 

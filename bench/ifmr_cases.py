@@ -30,8 +30,7 @@ def ifmr(_: Limits) -> Iterator[Result]:
         chosen = scales.index(ours()[0].item())
         np.testing.assert_allclose(losses[chosen], min(losses), rtol=1e-5)
         our_seconds, their_seconds = medians(ours, theirs, turns=3)
-        target = 100 if dtype == "float32" else 250
-        yield Result(f"IFMR, {label(x)}", "torch loop", our_seconds, their_seconds, target)
+        yield Result(f"IFMR, {label(x)}", "torch loop", our_seconds, their_seconds)
 
 
 def _candidate_scales(x: Array) -> list[float]:

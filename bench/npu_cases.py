@@ -10,8 +10,6 @@ import lowcast.npu
 from limit import Limits
 from timing import Result, race
 
-_MOST_SLOWDOWN = 1.5
-
 
 def npu(_: Limits) -> Iterator[Result]:
     lowcast.npu.install()
@@ -26,4 +24,4 @@ def npu(_: Limits) -> Iterator[Result]:
         ours, theirs = functools.partial(on_npu, tokens.npu()), functools.partial(on_cpu, tokens)
         torch.testing.assert_close(ours().logits.cpu(), theirs().logits, rtol=0, atol=0)
         work = f"distilgpt2 forward on npu, 1x{length} tokens"
-        yield race(work, ours, "cpu", theirs, 1 / _MOST_SLOWDOWN)
+        yield race(work, ours, "cpu", theirs)

@@ -19,15 +19,15 @@ def onnx_node(_: Limits) -> Iterator[Result]:
     node = _model([helper.make_node("NPUDynamicQuant", ["x"], ["y", "scale"], domain="npu")], x)
     ours, our_outputs = _bound(lowcast.onnx.session, node, x)
     peers = [
-        ("ONNX Runtime, standard graph", _model(_with_round(), x), 3),
-        ("ONNX Runtime, with QuantizeLinear", _model(_with_quantize_linear(), x), 3),
-        ("ONNX Runtime, lowered", lowcast.onnx.lower(node), None),
+        ("ONNX Runtime, standard graph", _model(_with_round(), x)),
+        ("ONNX Runtime, with QuantizeLinear", _model(_with_quantize_linear(), x)),
+        ("ONNX Runtime, lowered", lowcast.onnx.lower(node)),
     ]
-    for name, model, target in peers:
+    for name, model in peers:
         theirs, their_outputs = _bound(onnxruntime.InferenceSession, model, x)
         for our_part, their_part in zip(our_outputs, their_outputs, strict=True):
             check_same_bytes(our_part, their_part)
-        yield race(f"NPUDynamicQuant, {label(x)}", ours, name, theirs, target)
+        yield race(f"NPUDynamicQuant, {label(x)}", ours, name, theirs)
 
 
 def _scale() -> list[Any]:

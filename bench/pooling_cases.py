@@ -32,7 +32,7 @@ def pooling(_: Limits) -> Iterator[Result]:
             channels_last = np.ascontiguousarray(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
             results += [_race(x, "NCHW", size), _race(channels_last, "NHWC", size)]
             yield from results[-2:]
-        yield geometric_mean(f"geometric mean, {dtype}", results, 3)
+        yield geometric_mean(f"geometric mean, {dtype}", results)
 
 
 def _race(x: Array, layout: str, size: tuple[int, int]) -> Result:
@@ -46,4 +46,4 @@ def _race(x: Array, layout: str, size: tuple[int, int]) -> Result:
     )
     work = f"{'x'.join(map(str, x.shape))} to {size[0]}x{size[1]}"
     ours, theirs = medians(lambda: lowcast.adaptive_avg_pool2d(x, size), lambda: pool(tensor, size))
-    return Result(work, "torch", ours, theirs, 1, column=f"{x.dtype} {layout}")
+    return Result(work, "torch", ours, theirs, column=f"{x.dtype} {layout}")

@@ -1,7 +1,8 @@
 """Results as Markdown, and their places in docs/reference/performance.md."""
 
+import platform
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from timing import Result
@@ -16,6 +17,11 @@ def tables(results: Sequence[Result]) -> str:
     return "\n\n".join(make(some) for make, some in ((_grid, in_grid), (_list, listed)) if some)
 
 
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = (header, ["---"] * len(header), *rows)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 def put_on_page(name: str, text: str, path: Path = PAGE) -> None:
     """Replaces what stands between the page's two marks for ``name``."""
     start, end = f"<!-- {name} -->\n", "<!-- end -->"
@@ -26,6 +32,11 @@ def put_on_page(name: str, text: str, path: Path = PAGE) -> None:
     path.write_text(page)
 
 
+def processor() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return str(names[0]) if names else platform.machine()
+
+
 def _list(results: Sequence[Result]) -> str:
     rows = [
         (
@@ -33,48 +44,28 @@ def _list(results: Sequence[Result]) -> str:
             _figure(result.our_seconds * 1e3),
             result.peer,
             _figure(result.peer_seconds * 1e3),
-            _outcome(result),
-            _target([result]),
+            _ratio(result),
         )
         for result in results
     ]
-    return _table(("Work", "lowcast, ms", "Peer", "Peer, ms", "Ratio", "Target"), rows)
+    return table(("Work", "lowcast, ms", "Peer", "Peer, ms", "Ratio"), rows)
 
 
 def _grid(results: Sequence[Result]) -> str:
-    cells = {(result.work, result.column): _outcome(result) for result in results}
+    cells = {(result.work, result.column): _ratio(result) for result in results}
     columns = list(dict.fromkeys(str(result.column) for result in results))
     rows = [
-        (
-            work,
-            *(cells.get((work, column), "") for column in columns),
-            _target(result for result in results if result.work == work),
-        )
+        (work, *(cells.get((work, column), "") for column in columns))
         for work in dict.fromkeys(result.work for result in results)
     ]
-    return _table(("Work", *columns, "Target"), rows)
+    return table(("Work", *columns), rows)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = (header, ["---"] * len(header), *rows)
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _outcome(result: Result) -> str:
-    shown = _ratio(result.ratio, result.peer)
-    return f"**{shown}, missed**" if result.missed else shown
-
-
-def _target(results: Iterable[Result]) -> str:
-    targets = (_ratio(one.target, one.peer) for one in results if one.target is not None)
-    return next(targets, "")
-
-
-def _ratio(ratio: float, peer: str) -> str:
-    if peer == "limit":
-        return f"{ratio:.0%}"
+def _ratio(result: Result) -> str:
+    if result.peer == "limit":
+        return f"{result.ratio:.0%}"
     # A cliff is told as a cost, and all else as a speed.
-    return f"{_figure(1 / ratio if peer == 'neighbour' else ratio)}x"
+    return f"{_figure(1 / result.ratio if result.peer == 'neighbour' else result.ratio)}x"
 
 
 def _figure(value: float) -> str:

@@ -2,8 +2,6 @@
 
 import argparse
 import os
-import platform
-import re
 from pathlib import Path
 
 import onnxruntime
@@ -48,9 +46,8 @@ CASES = {
 
 
 def machine() -> str:
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
-        f"{processor[0] if processor else platform.machine()}, {os.cpu_count()} CPUs, "
+        f"{report.processor()}, {os.cpu_count()} CPUs, "
         f"{THREADS} threads on {lowcast.active_target()}. lowcast {lowcast.__version__}, "
         f"torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}."
     )

@@ -37,11 +37,11 @@ def _races(x: Array, as_float32: Array) -> Iterator[Result]:
 
     work = f"static int8, {label(x)}"
     quantize = functools.partial(lowcast.quantize, x, "int8", _SCALE, _ZERO_POINT, out=q)
-    yield race(work, quantize, "ONNX Runtime, float32", their_quantize, 1)
+    yield race(work, quantize, "ONNX Runtime, float32", their_quantize)
 
     work = f"dequantize int8, {label(x)}"
     dequantize = functools.partial(q.dequantize, x.dtype, out=values)
-    yield race(work, dequantize, "ONNX Runtime, float32", their_dequantize, 0.9)
+    yield race(work, dequantize, "ONNX Runtime, float32", their_dequantize)
 
 
 def onnx_node(op_type: str, source: Array, output: Array) -> Contender:

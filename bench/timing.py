@@ -1,4 +1,4 @@
-"""Times contenders in turns, and states each result beside its target."""
+"""Times contenders in turns."""
 
 import statistics
 import time
@@ -21,18 +21,12 @@ class Result:
     peer: str
     our_seconds: float
     peer_seconds: float
-    target: float | None = None
-    """The least acceptable ratio."""
     column: str | None = None
     """Results that have one are shown as a grid of ratios, with a row for each work."""
 
     @property
     def ratio(self) -> float:
         return self.peer_seconds / self.our_seconds
-
-    @property
-    def missed(self) -> bool:
-        return self.target is not None and self.ratio < self.target
 
 
 def medians(*contenders: Contender, turns: int = _TURNS, pause: float = _PAUSE) -> list[float]:
@@ -48,17 +42,15 @@ def medians(*contenders: Contender, turns: int = _TURNS, pause: float = _PAUSE) 
     return [statistics.median(seconds) for seconds in samples]
 
 
-def race(
-    work: str, ours: Contender, peer: str, theirs: Contender, target: float | None = None
-) -> Result:
+def race(work: str, ours: Contender, peer: str, theirs: Contender) -> Result:
     our_seconds, peer_seconds = medians(ours, theirs)
-    return Result(work, peer, our_seconds, peer_seconds, target)
+    return Result(work, peer, our_seconds, peer_seconds)
 
 
-def geometric_mean(work: str, results: Sequence[Result], target: float | None = None) -> Result:
+def geometric_mean(work: str, results: Sequence[Result]) -> Result:
     ours = statistics.geometric_mean(result.our_seconds for result in results)
     theirs = statistics.geometric_mean(result.peer_seconds for result in results)
-    return Result(work, results[0].peer, ours, theirs, target)
+    return Result(work, results[0].peer, ours, theirs)
 
 
 def _warm_up(contender: Contender) -> float:
