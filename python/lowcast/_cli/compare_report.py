@@ -9,7 +9,7 @@ from rich.table import Table
 
 from lowcast._cli import terminal
 from lowcast._cli.terminal import counted, decibels, printable
-from lowcast._files.model_files import Tensor
+from lowcast._files.model_files import ReadableTensor
 from lowcast.checkpoint import Comparison
 from lowcast.checkpoint._compare.measure import MeasuredWeight
 
@@ -120,7 +120,7 @@ def _notes(comparison: Comparison) -> Iterator[str]:
 
 
 def _left_out(comparison: Comparison) -> Table:
-    by_reason: dict[str, list[Tensor]] = defaultdict(list)
+    by_reason: dict[str, list[ReadableTensor]] = defaultdict(list)
     for item in comparison.left_out:
         by_reason[item.reason].append(item.tensor)
     table = terminal.table(["Left out", "Tensors (--json lists all)"], ["Size"])

@@ -5,7 +5,7 @@ from functools import partial
 
 from lowcast import checkpoint
 from lowcast._cli import conversion
-from lowcast.checkpoint._values import MODEL_DTYPES
+from lowcast.checkpoint._streamed import MODEL_DTYPES
 
 SUMMARY = "turn a quantized checkpoint back into a float one"
 

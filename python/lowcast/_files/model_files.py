@@ -27,7 +27,7 @@ _USUAL_FILES = [
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)\.safetensors")
 
 
-class Tensor(Protocol):
+class ReadableTensor(Protocol):
     """An array that is read only on request."""
 
     @property
@@ -75,8 +75,8 @@ class NpyTensor:
 
 
 @dataclass(frozen=True)
-class Model:
-    tensors: Sequence[Tensor]
+class ModelFiles:
+    tensors: Sequence[ReadableTensor]
     # Other safetensors files in the model's folder: usually copies and variants of the weights.
     unread_files: Sequence[str] = ()
     # None for a model that is one file.
@@ -85,7 +85,7 @@ class Model:
     weight_files: Sequence[str] = ()
 
 
-def open_model(source: str, *, revision: str | None = None, download: bool = True) -> Model:
+def open_model(source: str, *, revision: str | None = None, download: bool = True) -> ModelFiles:
     """Open a model folder, a .npy or safetensors file or, if no such path exists, a hub id.
 
     Without `download`, only the headers of a hub model's shards are fetched.
@@ -101,8 +101,8 @@ def open_model(source: str, *, revision: str | None = None, download: bool = Tru
         return read_folder(LocalFolder(path))
     if path.is_file():
         if path.suffix.lower() == ".npy":
-            return Model([_open_npy(path)])
-        return Model(list(safetensors.read_header(path).tensors.values()))
+            return ModelFiles([_open_npy(path)])
+        return ModelFiles(list(safetensors.read_header(path).tensors.values()))
     if path.exists():
         raise ValueError(f"{source}: neither a regular file nor a folder")
     if HUB_ID.fullmatch(source) and not source.lower().endswith((_SUFFIX, ".npy")):
@@ -112,7 +112,7 @@ def open_model(source: str, *, revision: str | None = None, download: bool = Tru
     raise FileNotFoundError(f"{source}: no such file or folder")
 
 
-def read_folder(folder: ModelFolder, *, download: bool = True) -> Model:
+def read_folder(folder: ModelFolder, *, download: bool = True) -> ModelFiles:
     """Open the model that a folder holds, fetching only the files that it is made of."""
     names = [name for name in folder.files if "/" not in name and not is_hidden(name)]
     shards = _named_by_config(folder) or _choose_files(folder, names)
@@ -130,7 +130,7 @@ def read_folder(folder: ModelFolder, *, download: bool = True) -> Model:
         headers = [safetensors.read_header(path).tensors for path in paths.values()]
     indexed = {tensor: paths[name] for tensor, name in weight_map.items()}
     unread = [name for name in names if name.endswith(_SUFFIX) and name not in paths]
-    return Model(_list_tensors(headers, indexed), unread, folder, [*indexes, *shards])
+    return ModelFiles(_list_tensors(headers, indexed), unread, folder, [*indexes, *shards])
 
 
 def _open_npy(path: Path) -> NpyTensor:

@@ -15,7 +15,7 @@ from lowcast.checkpoint._progress import OnProgress
 from lowcast.checkpoint._report import Report
 from lowcast.checkpoint._run.conversion import Conversion, OnPlan
 from lowcast.checkpoint._run.destination import Destination
-from lowcast.checkpoint._values import MODEL_DTYPES
+from lowcast.checkpoint._streamed import MODEL_DTYPES
 
 _Path = str | os.PathLike[str]
 
@@ -84,7 +84,7 @@ def quantize(
         settings=repr(replace(options, calibration_file="")),
         command=["quantize", *flags],
         check_weights=lambda source: _static.check_weights(
-            options.calibration_file, options.calibration, source.values
+            options.calibration_file, options.calibration, source.tensors
         ),
     )
     return conversion.run(dry_run, on_plan, on_progress)

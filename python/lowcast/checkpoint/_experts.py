@@ -11,7 +11,13 @@ from collections.abc import Iterator, Mapping
 from lowcast._models.families import ExpertStacks, family_of
 from lowcast._models.roles import ROUTED_EXPERT, WEIGHT
 from lowcast.checkpoint._source import Source
-from lowcast.checkpoint._values import MAX_COLUMNS, Joined, PartOfRow, Slice, Values
+from lowcast.checkpoint._streamed import (
+    MAX_COLUMNS,
+    JoinedStack,
+    PartOfRow,
+    PartOfStack,
+    StreamedTensor,
+)
 
 _EXPERTS = ".experts"
 _BIAS = "_bias"
@@ -19,18 +25,18 @@ _FUSED_TENSOR = re.compile(r".*\.experts\.(gate_up_proj|down_proj)(_bias)?$")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
-def holds_many_experts(source: Source, values: Values) -> bool:
+def holds_many_experts(source: Source, tensor: StreamedTensor) -> bool:
     """Whether a tensor holds several experts' weights, in a layout that we know or not."""
-    name, rank = values.name, len(values.shape)
+    name, rank = tensor.name, len(tensor.shape)
     if _FUSED_TENSOR.match(name):
         return True
     if rank < 2 or name.endswith("bias") or "conv" in name:
         return False
     if rank == 2:
         return ".experts." in name and not name.endswith(WEIGHT)
-    if min(values.shape[-2:]) == 1:
+    if min(tensor.shape[-2:]) == 1:
         return False
-    return bool(re.search("expert|moe", name)) or values.shape[0] == source.setting(*_EXPERT_COUNTS)
+    return bool(re.search("expert|moe", name)) or tensor.shape[0] == source.setting(*_EXPERT_COUNTS)
 
 
 def owner(name: str) -> str:
@@ -38,7 +44,9 @@ def owner(name: str) -> str:
     return name.removesuffix(WEIGHT).rpartition(".")[0].removesuffix(_EXPERTS) + _EXPERTS
 
 
-def split(source: Source, prefix: str, tensors: Mapping[str, Values]) -> list[Values]:
+def split(
+    source: Source, prefix: str, tensors: Mapping[str, StreamedTensor]
+) -> list[StreamedTensor]:
     """Turn one layer's fused tensors into `{prefix}.{expert}.{gate,up,down}_proj`."""
     layout = family_of(source.model_types).experts
     if layout is None:
@@ -54,12 +62,12 @@ def split(source: Source, prefix: str, tensors: Mapping[str, Values]) -> list[Va
     picks = list(
         zip(layout.members, (gate_up, gate_up, down), (*halves, range(hidden)), strict=True)
     )
-    result: list[Values] = []
+    result: list[StreamedTensor] = []
     for expert in range(count):
         for member, stack, picked in picks:
             module = f"{prefix}.{expert}.{member}"
             result.append(
-                Slice(module + WEIGHT, tensors[stack], expert, picked, transposed=transposed)
+                PartOfStack(module + WEIGHT, tensors[stack], expert, picked, transposed=transposed)
             )
             if biases := tensors.get(stack + _BIAS):
                 result.append(PartOfRow(f"{module}.bias", biases, expert, picked))
@@ -71,7 +79,7 @@ def _stack_names(prefix: str, layout: ExpertStacks) -> tuple[str, str]:
     return f"{parent}.{layout.gate_up}", f"{parent}.{layout.down}"
 
 
-def _refusal(source: Source, tensors: Mapping[str, Values], why: str) -> ValueError:
+def _refusal(source: Source, tensors: Mapping[str, StreamedTensor], why: str) -> ValueError:
     shown = " and ".join(f"{name!r} of {list(v.shape)}" for name, v in tensors.items())
     return ValueError(
         f"{source.name}: cannot split the experts in {shown}: {why}. "
@@ -79,8 +87,10 @@ def _refusal(source: Source, tensors: Mapping[str, Values], why: str) -> ValueEr
     )
 
 
-def _is_transposed(source: Source, tensors: Mapping[str, Values], gate_up: str, down: str) -> bool:
-    shapes = {name: values.shape for name, values in tensors.items()}
+def _is_transposed(
+    source: Source, tensors: Mapping[str, StreamedTensor], gate_up: str, down: str
+) -> bool:
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
     count, hidden = source.setting(*_EXPERT_COUNTS), source.setting("hidden_size")
     if len(shape := shapes.get(down, ())) == 3 and 0 < min(shape) <= max(shape) <= MAX_COLUMNS:
         for transposed in (False, True):
@@ -95,29 +105,29 @@ def _is_transposed(source: Source, tensors: Mapping[str, Values], gate_up: str, 
     raise _refusal(source, tensors, f"the config has {count} experts and a hidden size of {hidden}")
 
 
-def join(source: Source) -> list[Values]:
+def join(source: Source) -> list[StreamedTensor]:
     """The source's tensors, with the experts in the form that the float model is loaded from."""
     layout = family_of(source.model_types).experts
     if layout is None or not layout.required:
-        return source.values
-    result: list[Values] = []
-    layers: dict[str, dict[str, Values]] = defaultdict(dict)
-    for values in source.values:
-        if expert := ROUTED_EXPERT.match(values.name.rpartition(".")[0]):
-            layers[expert[1]][values.name] = values
+        return source.tensors
+    result: list[StreamedTensor] = []
+    layers: dict[str, dict[str, StreamedTensor]] = defaultdict(dict)
+    for tensor in source.tensors:
+        if expert := ROUTED_EXPERT.match(tensor.name.rpartition(".")[0]):
+            layers[expert[1]][tensor.name] = tensor
         else:
-            result.append(values)
+            result.append(tensor)
     for prefix, tensors in layers.items():
         result += _join_layer(source, prefix, tensors, layout)
     return result
 
 
 def _join_layer(
-    source: Source, prefix: str, tensors: dict[str, Values], layout: ExpertStacks
-) -> Iterator[Values]:
+    source: Source, prefix: str, tensors: dict[str, StreamedTensor], layout: ExpertStacks
+) -> Iterator[StreamedTensor]:
     count = source.setting(*_EXPERT_COUNTS) or 1
 
-    def take(members: tuple[str, ...], kind: str) -> list[list[Values]]:
+    def take(members: tuple[str, ...], kind: str) -> list[list[StreamedTensor]]:
         names = [[f"{prefix}.{e}.{member}.{kind}" for member in members] for e in range(count)]
         first = tensors.get(names[0][0])
         for name in (name for row in names for name in row):
@@ -133,13 +143,16 @@ def _join_layer(
     for name, parts in stacks.items():
         if transposed:
             parts = [
-                [Slice(part.name, part, 0, range(part.columns), transposed=True) for part in row]
+                [
+                    PartOfStack(part.name, part, 0, range(part.columns), transposed=True)
+                    for part in row
+                ]
                 for row in parts
             ]
-        yield Joined(name, parts, -1 if transposed else 0, interleaved=layout.interleaved)
+        yield JoinedStack(name, parts, -1 if transposed else 0, interleaved=layout.interleaved)
         if f"{prefix}.0.{members[name][0]}.bias" in tensors:
             biases = take(members[name], "bias")
-            yield Joined(name + _BIAS, biases, -1, interleaved=layout.interleaved)
+            yield JoinedStack(name + _BIAS, biases, -1, interleaved=layout.interleaved)
     if tensors:
         raise ValueError(
             f"{source.name}: tensor {next(iter(tensors))!r} has no place among {count} experts"

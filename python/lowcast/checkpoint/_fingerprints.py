@@ -14,7 +14,7 @@ import numpy as np
 from lowcast._files.activation_scales import Fingerprint
 from lowcast._files.safetensors import Tensor
 from lowcast._models import roles
-from lowcast.checkpoint._values import FLOAT_DTYPES, Array
+from lowcast.checkpoint._streamed import FLOAT_DTYPES, Array
 
 _SAMPLE = 4096
 # Rounding to bfloat16 moves a value by up to 2^-8 of itself, and to float16 a tiny one by 2^-25.

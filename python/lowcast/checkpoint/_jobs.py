@@ -14,7 +14,7 @@ from lowcast._files.safetensors import Spec
 from lowcast.checkpoint._layers import PlannedLayer
 from lowcast.checkpoint._methods import Method
 from lowcast.checkpoint._schemes import Scheme
-from lowcast.checkpoint._values import FLOAT32, FLOAT_DTYPES, Array, DType, Values
+from lowcast.checkpoint._streamed import FLOAT32, FLOAT_DTYPES, Array, DType, StreamedTensor
 
 # Attention masks and clipping bounds are meant to hold infinities.
 _MAY_BE_INFINITE = re.compile(r"(mask|masked_bias|attn\.bias|attention\.bias|put_min|put_max)$")
@@ -28,10 +28,10 @@ class Piece(NamedTuple):
 
 
 class Job(ABC):
-    __slots__ = ("values",)
+    __slots__ = ("tensor",)
 
-    def __init__(self, values: Values) -> None:
-        self.values = values
+    def __init__(self, tensor: StreamedTensor) -> None:
+        self.tensor = tensor
 
     @property
     def row_multiple(self) -> int:
@@ -39,11 +39,11 @@ class Job(ABC):
 
     @property
     def piece_rows(self) -> int:
-        rows = self.values.piece_elements // max(self.values.columns, 1)
+        rows = self.tensor.piece_elements // max(self.tensor.columns, 1)
         return max(rows // self.row_multiple, 1) * self.row_multiple
 
     def spans(self) -> Iterator[tuple[int, int]]:
-        rows, step = self.values.rows, self.piece_rows
+        rows, step = self.tensor.rows, self.piece_rows
         return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
     @abstractmethod
@@ -54,9 +54,9 @@ class Job(ABC):
 
     def _not_finite(self, start: int, stop: int, dtype: DType) -> ValueError:
         """The error for rows that held NaN or Inf once they were read as `dtype`."""
-        if _is_finite(self.values.read(start, stop, self.values.dtype)):
-            return refusal(self.values, f"holds values beyond the range of {dtype.name}")
-        return refusal(self.values, "holds NaN or Inf")
+        if _is_finite(self.tensor.read(start, stop, self.tensor.dtype)):
+            return refusal(self.tensor, f"holds values beyond the range of {dtype.name}")
+        return refusal(self.tensor, "holds NaN or Inf")
 
 
 class Copy(Job):
@@ -64,19 +64,19 @@ class Copy(Job):
 
     __slots__ = ("_dtype",)
 
-    def __init__(self, values: Values, dtype: DType) -> None:
-        super().__init__(values)
+    def __init__(self, tensor: StreamedTensor, dtype: DType) -> None:
+        super().__init__(tensor)
         self._dtype = dtype
 
     def outputs(self) -> dict[str, Spec]:
-        return {self.values.name: Spec(self._dtype, self.values.shape)}
+        return {self.tensor.name: Spec(self._dtype, self.tensor.shape)}
 
     def run(self, start: int, stop: int) -> Piece:
-        name, rows = self.values.name, self.values.read(start, stop, self._dtype)
+        name, rows = self.tensor.name, self.tensor.read(start, stop, self._dtype)
         must_be_finite = self._dtype in FLOAT_DTYPES and not _MAY_BE_INFINITE.search(name)
         if must_be_finite and not _is_finite(rows):
             raise self._not_finite(start, stop, self._dtype)
-        return Piece({name: (start * self.values.columns, rows)})
+        return Piece({name: (start * self.tensor.columns, rows)})
 
 
 class Packing(ABC):
@@ -129,17 +129,17 @@ class Quantize(Job):
 
     def run(self, start: int, stop: int) -> Piece:
         packing, model_dtype = self._packing, self._packing.layer.dtype
-        dtype = FLOAT32 if self.values.dtype.itemsize > 4 else self.values.dtype
-        rows = self.values.read(start, stop, dtype)
+        dtype = FLOAT32 if self.tensor.dtype.itemsize > 4 else self.tensor.dtype
+        rows = self.tensor.read(start, stop, dtype)
         quantized = self._method(rows, self.scheme, model_dtype)
         signal, noise = lowcast.squared_error(rows, quantized)
         if not math.isfinite(signal):
             raise self._not_finite(start, stop, dtype)
         if not math.isfinite(noise):
-            raise refusal(self.values, f"holds values too large for a model in {model_dtype.name}")
+            raise refusal(self.tensor, f"holds values too large for a model in {model_dtype.name}")
         specs = packing.specs()
         parts = {
-            key: (start * math.prod(specs[key].shape) // self.values.rows, part)
+            key: (start * math.prod(specs[key].shape) // self.tensor.rows, part)
             for key, part in packing.encode(quantized, start).items()
         }
         if start == 0:
@@ -147,8 +147,8 @@ class Quantize(Job):
         return Piece({f"{self.module}.{key}": part for key, part in parts.items()}, signal, noise)
 
 
-def refusal(values: Values, fault: str) -> ValueError:
-    return ValueError(f"{values.path}: tensor {values.origin.name!r} {fault}")
+def refusal(tensor: StreamedTensor, fault: str) -> ValueError:
+    return ValueError(f"{tensor.path}: tensor {tensor.origin.name!r} {fault}")
 
 
 def nonzero_scale(quantized: lowcast.QuantizedTensor) -> Array:

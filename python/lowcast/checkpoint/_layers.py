@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from lowcast._files.activation_scales import InputScales
 from lowcast._models.roles import WEIGHT, Rule
 from lowcast.checkpoint._schemes import Scheme
-from lowcast.checkpoint._values import DType, Values
+from lowcast.checkpoint._streamed import DType, StreamedTensor
 
 
 @dataclass(frozen=True, slots=True)
 class PlannedLayer:
-    weight: Values
+    weight: StreamedTensor
     scheme: Scheme
     # The type that loaders cast its scales to.
     dtype: DType
-    bias: Values | None = None
+    bias: StreamedTensor | None = None
     # Present if the scheme's activations are static.
     input_scales: InputScales | None = None
 

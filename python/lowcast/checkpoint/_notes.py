@@ -16,8 +16,8 @@ from lowcast.checkpoint._selection import (
     Selection,
 )
 from lowcast.checkpoint._source import Source
+from lowcast.checkpoint._streamed import FLOAT_DTYPES
 from lowcast.checkpoint._tensor_parallel import attention_heads
-from lowcast.checkpoint._values import FLOAT_DTYPES
 
 # A plan that quantizes less of the linear weights says so first.
 EXPECTED_SHARE = 0.9
@@ -30,14 +30,14 @@ _LAYERS_NAMED = 8
 def quantized_share(selection: Selection) -> tuple[float, list[str]]:
     """The share of the linear weights that is quantized, and a note if that is low."""
     quantized, causes, examples = 0, Counter[str](), {}
-    for values in selection.values:
-        reason = selection.reasons.get(values.name)
+    for tensor in selection.tensors:
+        reason = selection.reasons.get(tensor.name)
         if reason is None:
-            quantized += math.prod(values.shape)
-        elif values.dtype in FLOAT_DTYPES and _is_linear(values.name, reason):
+            quantized += math.prod(tensor.shape)
+        elif tensor.dtype in FLOAT_DTYPES and _is_linear(tensor.name, reason):
             cause = reason.text + (f"; try {reason.remedy}" if reason.remedy else "")
-            causes[cause] += math.prod(values.shape)
-            examples.setdefault(cause, values.name.removesuffix(roles.WEIGHT))
+            causes[cause] += math.prod(tensor.shape)
+            examples.setdefault(cause, tensor.name.removesuffix(roles.WEIGHT))
     total = quantized + causes.total()
     if quantized >= EXPECTED_SHARE * total:
         return quantized / total, []

@@ -18,7 +18,7 @@ from lowcast.checkpoint._options import Options
 from lowcast.checkpoint._report import Kept, Layer, Report
 from lowcast.checkpoint._selection import EMBEDDING, Selection, select
 from lowcast.checkpoint._source import CONFIG_FILE, Source, nested_configs
-from lowcast.checkpoint._values import FLOAT32, FLOAT_DTYPES, DType, Values
+from lowcast.checkpoint._streamed import FLOAT32, FLOAT_DTYPES, DType, StreamedTensor
 
 # A shard is what an interruption loses at most.
 _MAX_SHARD_BYTES = 5 * 10**9
@@ -44,10 +44,10 @@ def plan_quantize(source: Source, destination: str, options: Options) -> Plan:
 
     layers = {layer.weight.name: layer for layer in model.layers}
     jobs = [
-        Quantize(nearest, format.packing(layers[values.name]))
-        if values.name in layers
-        else Copy(values, source.dtype if values.is_decoded else values.dtype)
-        for values in selection.values
+        Quantize(nearest, format.packing(layers[tensor.name]))
+        if tensor.name in layers
+        else Copy(tensor, source.dtype if tensor.is_decoded else tensor.dtype)
+        for tensor in selection.tensors
     ]
     config = copy.deepcopy(source.config)
     if not any(key in config for key in ("dtype", "torch_dtype")):
@@ -55,9 +55,9 @@ def plan_quantize(source: Source, destination: str, options: Options) -> Plan:
         config["dtype"] = source.dtype.name
     documents = format.describe(model, jobs, config)
     kept = [
-        Kept(job.values.name, job.values.shape, _output_bytes(job), reason.text, reason.remedy)
+        Kept(job.tensor.name, job.tensor.shape, _output_bytes(job), reason.text, reason.remedy)
         for job in jobs
-        if (reason := selection.reasons.get(job.values.name))
+        if (reason := selection.reasons.get(job.tensor.name))
     ]
     share, shortfall = _notes.quantized_share(selection)
     return _plan(
@@ -86,10 +86,10 @@ def _planned_model(source: Source, selection: Selection, options: Options) -> Pl
         # An expert sees too few tokens to be calibrated, and no loader takes a static one.
         dense = [name for name in _modules(selection.chosen) if not roles.ROUTED_EXPERT.match(name)]
         scales = _static.input_scales(
-            options.calibration_file, options.calibration, dense, _modules(selection.values), dtype
+            options.calibration_file, options.calibration, dense, _modules(selection.tensors), dtype
         )
     without_scales = scheme.per_token() if scheme.activations == "static" else scheme
-    biases = {values.name: values for values in selection.values if values.name.endswith(".bias")}
+    biases = {tensor.name: tensor for tensor in selection.tensors if tensor.name.endswith(".bias")}
     layers = []
     for weight in selection.chosen:
         module = weight.name.removesuffix(WEIGHT)
@@ -98,9 +98,9 @@ def _planned_model(source: Source, selection: Selection, options: Options) -> Pl
         layers.append(PlannedLayer(weight, own, dtype, bias, scales.get(module)))
 
     in_float = _modules(
-        values
-        for values in selection.values
-        if len(values.shape) == 2 and selection.reasons.get(values.name, EMBEDDING) != EMBEDDING
+        tensor
+        for tensor in selection.tensors
+        if len(tensor.shape) == 2 and selection.reasons.get(tensor.name, EMBEDDING) != EMBEDDING
     )
     in_float += selection.fused_float_experts
     # A tied head is in no file, so its rule always applies.
@@ -118,11 +118,11 @@ def plan_dequantize(source: Source, destination: str, dtype: DType | None) -> Pl
         raise ValueError(f"{source.name}: the model is not quantized")
     target = dtype or source.dtype
 
-    def dtype_of(values: Values) -> DType:
+    def dtype_of(tensor: StreamedTensor) -> DType:
         # What a 16-bit model keeps in float32, such as a router's bias, needs that precision.
-        is_special = values.dtype == FLOAT32 != source.dtype
-        converts = dtype is not None and values.dtype in FLOAT_DTYPES and not is_special
-        return target if values.is_decoded or converts else values.dtype
+        is_special = tensor.dtype == FLOAT32 != source.dtype
+        converts = dtype is not None and tensor.dtype in FLOAT_DTYPES and not is_special
+        return target if tensor.is_decoded or converts else tensor.dtype
 
     config = copy.deepcopy(source.config)
     for part in nested_configs(config):
@@ -130,10 +130,10 @@ def plan_dequantize(source: Source, destination: str, dtype: DType | None) -> Pl
         part |= dict.fromkeys(keys or (["dtype"] if part is config else []), target.name)
     return _plan(
         source,
-        [Copy(values, dtype_of(values)) for values in _experts.join(source)],
+        [Copy(tensor, dtype_of(tensor)) for tensor in _experts.join(source)],
         "model",
         {CONFIG_FILE: config},
-        [Layer(v.name.removesuffix(WEIGHT), v.shape) for v in source.values if v.is_decoded],
+        [Layer(v.name.removesuffix(WEIGHT), v.shape) for v in source.tensors if v.is_decoded],
         destination=destination,
         scheme=None,
         format="float",
@@ -184,7 +184,7 @@ def _shards(jobs: Sequence[Job], stem: str) -> dict[str, list[Job]]:
     """One for each of the source's, or several where that would be large."""
     by_source: dict[Path, list[Job]] = {}
     for job in jobs:
-        by_source.setdefault(job.values.path, []).append(job)
+        by_source.setdefault(job.tensor.path, []).append(job)
     groups: list[list[Job]] = []
     for members in by_source.values():
         room = -1
@@ -207,5 +207,5 @@ def _output_bytes(job: Job) -> int:
     return sum(spec.nbytes for spec in job.outputs().values())
 
 
-def _modules(tensors: Iterable[Values]) -> list[str]:
-    return [values.name.removesuffix(WEIGHT) for values in tensors if values.name.endswith(WEIGHT)]
+def _modules(tensors: Iterable[StreamedTensor]) -> list[str]:
+    return [tensor.name.removesuffix(WEIGHT) for tensor in tensors if tensor.name.endswith(WEIGHT)]

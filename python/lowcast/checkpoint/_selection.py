@@ -13,7 +13,7 @@ from lowcast._models.roles import WEIGHT
 from lowcast.checkpoint import _experts
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._source import Source
-from lowcast.checkpoint._values import FLOAT_DTYPES, MAX_COLUMNS, Values
+from lowcast.checkpoint._streamed import FLOAT_DTYPES, MAX_COLUMNS, StreamedTensor
 
 
 class Reason(NamedTuple):
@@ -36,15 +36,15 @@ class Selection:
     # Those that apply to this model.
     rules: Sequence[roles.Rule]
     # Every tensor of the output before it is quantized, in the order of the source.
-    values: list[Values]
+    tensors: list[StreamedTensor]
     # By tensor name. Those that are not here are quantized.
     reasons: dict[str, Reason]
     # The modules of experts that stay fused and in float.
     fused_float_experts: list[str]
 
     @property
-    def chosen(self) -> list[Values]:
-        return [values for values in self.values if values.name not in self.reasons]
+    def chosen(self) -> list[StreamedTensor]:
+        return [tensor for tensor in self.tensors if tensor.name not in self.reasons]
 
 
 def select(
@@ -56,8 +56,8 @@ def select(
     split_float_experts |= bool(family.experts and family.experts.split_when_quantized)
     best = None
     for candidate in scheme.with_each_group_size():
-        judge = _Judge(candidate, family, _rules(source, family), ignore)
-        selection = _select(source, judge, split_float_experts)
+        chooser = _Chooser(candidate, family, _rules(source, family), ignore)
+        selection = _select(source, chooser, split_float_experts)
         if best is None or len(selection.chosen) > len(best.chosen):
             best = selection
         if not any(reason.remedy for reason in selection.reasons.values()):
@@ -69,7 +69,7 @@ def select(
 
 def _rules(source: Source, family: Family) -> list[roles.Rule]:
     """A vision or audio encoder is no tower if the model has nothing else."""
-    modules = (values.name.removesuffix(WEIGHT) for values in source.values)
+    modules = (tensor.name.removesuffix(WEIGHT) for tensor in source.tensors)
     has_more = any(
         roles.is_projection(module, family.projections) and not roles.TOWER.pattern.match(module)
         for module in modules
@@ -77,28 +77,28 @@ def _rules(source: Source, family: Family) -> list[roles.Rule]:
     return [rule for rule in roles.RULES if has_more or rule is not roles.TOWER]
 
 
-def _select(source: Source, judge: "_Judge", split_float_experts: bool) -> Selection:
-    layers: dict[str, dict[str, Values]] = defaultdict(dict)
-    for values in source.values:
-        if values.dtype in FLOAT_DTYPES and _experts.holds_many_experts(source, values):
-            layers[_experts.owner(values.name)][values.name] = values
+def _select(source: Source, chooser: "_Chooser", split_float_experts: bool) -> Selection:
+    layers: dict[str, dict[str, StreamedTensor]] = defaultdict(dict)
+    for tensor in source.tensors:
+        if tensor.dtype in FLOAT_DTYPES and _experts.holds_many_experts(source, tensor):
+            layers[_experts.owner(tensor.name)][tensor.name] = tensor
 
-    selection = Selection(judge.scheme, judge.rules, [], {}, [])
-    replacements: dict[str, list[Values]] = {}
+    selection = Selection(chooser.scheme, chooser.rules, [], {}, [])
+    replacements: dict[str, list[StreamedTensor]] = {}
     for prefix, tensors in layers.items():
-        parts = _plan_experts(source, prefix, tensors, judge, selection, split_float_experts)
+        parts = _plan_experts(source, prefix, tensors, chooser, selection, split_float_experts)
         replacements |= {name: [] for name in tensors}
         replacements[next(iter(tensors))] = parts
-    for values in source.values:
-        selection.values.extend(replacements.get(values.name, [values]))
+    for tensor in source.tensors:
+        selection.tensors.extend(replacements.get(tensor.name, [tensor]))
     selection.reasons.update(
-        judge.reasons([values for values in source.values if values.name not in replacements])
+        chooser.reasons([tensor for tensor in source.tensors if tensor.name not in replacements])
     )
-    judge.refuse_unused_patterns()
+    chooser.refuse_unused_patterns()
     return selection
 
 
-class _Judge:
+class _Chooser:
     def __init__(
         self, scheme: Scheme, family: Family, rules: Sequence[roles.Rule], ignore: Sequence[str]
     ) -> None:
@@ -119,7 +119,7 @@ class _Judge:
             return Reason(roles.NEEDED_IN_FLOAT.reason)
         return None if pattern is None else Reason(f"ignored by {pattern}", is_exception=True)
 
-    def reasons(self, tensors: Sequence[Values]) -> dict[str, Reason]:
+    def reasons(self, tensors: Sequence[StreamedTensor]) -> dict[str, Reason]:
         """Why each tensor that stays in float does."""
         own = {v.name: reason for v in tensors if (reason := self._own_reason(v))}
         causes: dict[str, Reason] = {}
@@ -128,9 +128,9 @@ class _Judge:
             if name.endswith(WEIGHT) and roles.is_projection(module, self._family.projections):
                 text = f"fused with {roles.last_part(module)}: {reason.text}"
                 causes.setdefault(roles.fusion_key(module), reason._replace(text=text))
-        for values in tensors if causes else ():
-            if cause := causes.get(roles.fusion_key(values.name.removesuffix(WEIGHT))):
-                own.setdefault(values.name, cause)
+        for tensor in tensors if causes else ():
+            if cause := causes.get(roles.fusion_key(tensor.name.removesuffix(WEIGHT))):
+                own.setdefault(tensor.name, cause)
         return own
 
     def refuse_unused_patterns(self) -> None:
@@ -143,39 +143,39 @@ class _Judge:
             self._unused.pop(pattern, None)
         return matching[0] if matching else None
 
-    def _own_reason(self, values: Values) -> Reason | None:
-        module = values.name.rpartition(".")[0]
+    def _own_reason(self, tensor: StreamedTensor) -> Reason | None:
+        module = tensor.name.rpartition(".")[0]
         by_name = self.by_name(module)
-        if values.dtype not in FLOAT_DTYPES:
-            return Reason(f"stored as {values.dtype.name}")
-        if len(values.shape) < 2 or values.name.endswith("bias"):
+        if tensor.dtype not in FLOAT_DTYPES:
+            return Reason(f"stored as {tensor.dtype.name}")
+        if len(tensor.shape) < 2 or tensor.name.endswith("bias"):
             return VECTOR
-        is_matrix = len(values.shape) == 2 and values.name.endswith(WEIGHT)
+        is_matrix = len(tensor.shape) == 2 and tensor.name.endswith(WEIGHT)
         if not (is_matrix and roles.is_projection(module, self._family.projections)):
-            if roles.is_embedding(values.name.removesuffix(WEIGHT)):
+            if roles.is_embedding(tensor.name.removesuffix(WEIGHT)):
                 return EMBEDDING
-            if len(values.shape) > 2:
+            if len(tensor.shape) > 2:
                 return NOT_A_MATRIX
             return by_name._replace(is_exception=False) if by_name else UNKNOWN
         if by_name:
             return by_name
-        if 0 in values.shape or values.shape[1] > MAX_COLUMNS:
+        if 0 in tensor.shape or tensor.shape[1] > MAX_COLUMNS:
             return Reason(f"empty, or of over {MAX_COLUMNS:,} columns", is_exception=True)
-        if misfit := self.scheme.misfit(values.shape):
-            return Reason(misfit, self.scheme.remedy(values.shape), is_exception=True)
+        if misfit := self.scheme.misfit(tensor.shape):
+            return Reason(misfit, self.scheme.remedy(tensor.shape), is_exception=True)
         return None
 
 
 def _plan_experts(
     source: Source,
     prefix: str,
-    tensors: dict[str, Values],
-    judge: _Judge,
+    tensors: dict[str, StreamedTensor],
+    chooser: _Chooser,
     selection: Selection,
     split_float: bool,
-) -> list[Values]:
+) -> list[StreamedTensor]:
     """What takes the place of one layer's fused experts. Reasons for float go in `selection`."""
-    by_name = [judge.by_name(name.removesuffix(WEIGHT)) for name in (prefix, *tensors)]
+    by_name = [chooser.by_name(name.removesuffix(WEIGHT)) for name in (prefix, *tensors)]
     reason = next(filter(None, by_name), None)
     try:
         parts = _experts.split(source, prefix, tensors)
@@ -183,7 +183,7 @@ def _plan_experts(
         if reason is None:
             raise
         parts = []
-    reasons = judge.reasons(parts)
+    reasons = chooser.reasons(parts)
     weights = [part.name for part in parts if part.name.endswith(WEIGHT)]
     if reason:
         reasons |= dict.fromkeys(weights, reason)
@@ -197,7 +197,7 @@ def _plan_experts(
 
 
 def _refuse_conv1d(source: Source, family: Family) -> None:
-    if family.conv1d or any(reveals_conv1d(each.name, each.shape) for each in source.values):
+    if family.conv1d or any(reveals_conv1d(each.name, each.shape) for each in source.tensors):
         raise ValueError(
             f"{source.name}: the model type {source.config.get('model_type')!r} stores its weights "
             "transposed, as Conv1D, and no loader takes those quantized"
@@ -205,15 +205,15 @@ def _refuse_conv1d(source: Source, family: Family) -> None:
 
 
 def _refuse_if_nothing(source: Source, selection: Selection) -> None:
-    if len(selection.reasons) < len(selection.values):
+    if len(selection.reasons) < len(selection.tensors):
         return
-    matrices = [(v, selection.reasons[v.name]) for v in selection.values if len(v.shape) > 1]
+    matrices = [(v, selection.reasons[v.name]) for v in selection.tensors if len(v.shape) > 1]
     matrices.sort(key=lambda item: -item[0].stored_bytes)
     misfits = [item for item in matrices if item[1].remedy]
     causes: dict[Reason, str] = {}
-    for values, reason in misfits[:1] or matrices:
+    for tensor, reason in misfits[:1] or matrices:
         remedy = f"; try {reason.remedy}" if reason.remedy else ""
-        causes.setdefault(reason, f"{values.name}: {reason.text}{remedy}")
+        causes.setdefault(reason, f"{tensor.name}: {reason.text}{remedy}")
     raise ValueError(
         f"{source.name}: nothing can be quantized as {selection.scheme.name} "
         f"({'; '.join(list(causes.values())[:3]) or 'there is no matrix'})"

@@ -9,12 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from lowcast._files.bounded_json import read_object
-from lowcast._files.model_files import WEIGHTS_KEY, Model
+from lowcast._files.model_files import WEIGHTS_KEY, ModelFiles
 from lowcast._files.model_folder import CONFIG_FILE
 from lowcast._files.safetensors import PACKED_BITS, Tensor
 from lowcast.checkpoint._formats import compressed_tensors, fp8, modelslim
 from lowcast.checkpoint._local_paths import without_local_paths
-from lowcast.checkpoint._values import MODEL_DTYPES, Decoded, DType, Packed, Stored, Values
+from lowcast.checkpoint._streamed import (
+    MODEL_DTYPES,
+    DecodedTensor,
+    DType,
+    PlainTensor,
+    StreamedTensor,
+    SubByteTensor,
+)
 
 __all__ = ["CONFIG_FILE", "Source", "nested_configs", "read_source"]
 
@@ -31,7 +38,7 @@ class Source:
     # Changes with the config, and with which tensors of which shards count.
     settings_digest: str
     dtype: DType
-    values: list[Values]
+    tensors: list[StreamedTensor]
     shards: list[Path]
     stored_bytes: int
     # How the source is quantized, if it is.
@@ -63,7 +70,7 @@ class Source:
         return None
 
 
-def read_source(name: str, model: Model) -> Source:
+def read_source(name: str, model: ModelFiles) -> Source:
     folder = model.folder
     if folder is None:
         raise ValueError(f"{name}: this is one file; name the model's folder, with its config.json")
@@ -89,11 +96,11 @@ def read_source(name: str, model: Model) -> Source:
     dropped = [key for key in plain if quantization and _LEFTOVER_SCALE.search(key)]
     for key in dropped:
         del plain[key]
-    by_origin: dict[str, Values] = {
-        key: Packed(tensor) if tensor.dtype in PACKED_BITS else Stored(tensor)
+    by_origin: dict[str, StreamedTensor] = {
+        key: SubByteTensor(tensor) if tensor.dtype in PACKED_BITS else PlainTensor(tensor)
         for key, tensor in plain.items()
     }
-    by_origin |= {values.origin.name: values for values in decoded}
+    by_origin |= {tensor.origin.name: tensor for tensor in decoded}
     _refuse_stray_codes(plain)
 
     return Source(
@@ -105,7 +112,7 @@ def read_source(name: str, model: Model) -> Source:
             ).encode()
         ).hexdigest(),
         dtype=_model_dtype(config, plain),
-        values=[by_origin[key] for key in tensors if key in by_origin],
+        tensors=[by_origin[key] for key in tensors if key in by_origin],
         shards=list(dict.fromkeys(tensor.path for tensor in tensors.values())),
         stored_bytes=sum(tensor.nbytes for tensor in tensors.values()),
         quantization=quantization if decoded else None,
@@ -123,7 +130,7 @@ def nested_configs(config: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _decode(
     name: str, settings: Any, description: dict[str, Any] | None, tensors: dict[str, Tensor]
-) -> tuple[str | None, list[Decoded]]:
+) -> tuple[str | None, list[DecodedTensor]]:
     """Take the parts of quantized weights out of `tensors`, and name their format."""
     if description is not None:
         return "ModelSlim", modelslim.take_weights(name, description, tensors)

@@ -13,7 +13,7 @@ import numpy as np
 from lowcast._files.activation_scales import ActivationScales, InputScales
 from lowcast._models import roles
 from lowcast.checkpoint import _fingerprints
-from lowcast.checkpoint._values import DType, Values
+from lowcast.checkpoint._streamed import DType, StreamedTensor
 
 _WRAPPERS = frozenset({"model", "language_model", "text_model", "llm"})
 _RENAMED = {"block_sparse_moe": "mlp"}
@@ -52,10 +52,10 @@ def input_scales(
 
 
 def check_weights(
-    file: str, calibration: ActivationScales | None, weights: Iterable[Values]
+    file: str, calibration: ActivationScales | None, weights: Iterable[StreamedTensor]
 ) -> None:
     """Refuse scales that were made for other weights than these, which must be readable."""
-    tensors = (values.origin for values in weights)
+    tensors = (weight.origin for weight in weights)
     if calibration and (name := _fingerprints.first_difference(calibration.weights, tensors)):
         raise ValueError(
             f"{file}: made for {calibration.model}, whose weights are not this model's "

@@ -17,7 +17,7 @@ from ._types import Value
 
 
 @dataclass
-class Finding:
+class NodeSupport:
     op_type: str
     name: str
     runs: bool = False
@@ -25,7 +25,7 @@ class Finding:
     notes: list[str] = field(default_factory=list)
 
 
-def inspect_model(model: ModelProto) -> Iterator[Finding]:
+def inspect_model(model: ModelProto) -> Iterator[NodeSupport]:
     """A node in a local function is listed once for each call."""
     draft = Draft(model)
     for graph, values in scopes(draft.model):
@@ -33,8 +33,8 @@ def inspect_model(model: ModelProto) -> Iterator[Finding]:
             yield _inspect(proto, values, draft.opset)
 
 
-def _inspect(proto: NodeProto, values: Mapping[str, Value], opset: int | None) -> Finding:
-    finding = Finding(proto.op_type, proto.name or "".join(proto.output[:1]))
+def _inspect(proto: NodeProto, values: Mapping[str, Value], opset: int | None) -> NodeSupport:
+    finding = NodeSupport(proto.op_type, proto.name or "".join(proto.output[:1]))
     try:
         node = read_node(proto, values)
     except ValueError as error:

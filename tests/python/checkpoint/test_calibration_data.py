@@ -21,7 +21,7 @@ import pytest
 from local_hub import LocalHub
 from lowcast.checkpoint._data import text
 from lowcast.checkpoint._data.chats import Chat
-from lowcast.checkpoint._data.source import find_data
+from lowcast.checkpoint._data.find import find_data
 
 TEXTS = ['The café said "no", and closed; why?', "Two\nlines of naïve text", "007", "NA"]
 RECORDS = [{"id": number, "text": each} for number, each in enumerate(TEXTS)]

@@ -29,7 +29,7 @@ from checkpoint_files import (
     write_model,
 )
 from lowcast._files import safetensors
-from lowcast.checkpoint import _plan, _values, dequantize, quantize
+from lowcast.checkpoint import _plan, _streamed, dequantize, quantize
 from support import FLOAT_TYPES, assert_same_bits, normal, to_torch
 
 DESCRIPTION = "quant_model_description.json"
@@ -173,7 +173,7 @@ def test_the_bytes_depend_on_neither_pieces_nor_threads(
     first, expected = convert(tensors, scheme), contents(out)
     floats = decoded(out)
     lowcast.set_num_threads(3)
-    monkeypatch.setattr(_values, "_PIECE_ELEMENTS", 20_000)
+    monkeypatch.setattr(_streamed, "_PIECE_ELEMENTS", 20_000)
     assert convert(tensors, scheme, force=True).sqnr_db == pytest.approx(first.sqnr_db)
     assert contents(out) == expected
     assert_same_bits(tuple(decoded(out).values()), tuple(floats.values()))
@@ -250,7 +250,7 @@ def test_ascend_dynamic(convert, out, shards):
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 def test_ascend_static_computes_the_layer(convert, out, dtype, monkeypatch):
-    monkeypatch.setattr(_values, "_PIECE_ELEMENTS", 5000)
+    monkeypatch.setattr(_streamed, "_PIECE_ELEMENTS", 5000)
     tensors = llama(dtype=dtype)
     report = convert(tensors, "w8a8-static", shards=2, format="ascend")
     stored, labels = read_tensors(out), read_json(out, DESCRIPTION)
@@ -358,7 +358,7 @@ def test_a_bias_beyond_int32_is_refused(convert):
 def test_fp8_with_partial_blocks_and_scales_in_another_shard(
     tmp_path, convert, out, scale_dtype, monkeypatch
 ):
-    monkeypatch.setattr(_values, "_PIECE_ELEMENTS", 10_000)
+    monkeypatch.setattr(_streamed, "_PIECE_ELEMENTS", 10_000)
     kept = "model.layers.0.self_attn.kv_b_proj.weight"
     original = weights({WEIGHT: (576, 200), kept: (130, 129), "model.norm.weight": (8,)})
     stored, values = as_fp8(original, [WEIGHT, kept], scale_dtype=scale_dtype)

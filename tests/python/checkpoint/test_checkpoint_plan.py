@@ -18,7 +18,7 @@ from checkpoint_files import (
     weights,
     write_model,
 )
-from lowcast.checkpoint import _values, dequantize, quantize
+from lowcast.checkpoint import _streamed, dequantize, quantize
 
 LAYER = "model.layers.0"
 EXPERTS = f"{LAYER}.mlp.experts"
@@ -269,7 +269,7 @@ def test_fused_experts_are_quantized_one_by_one(
     tmp_path, convert, out, monkeypatch, model_type, layout, joined, hidden, inner
 ):
     for name in ("_PIECE_ELEMENTS", "_TRANSPOSED_PIECE_ELEMENTS", "_TRANSPOSED_BAND_ELEMENTS"):
-        monkeypatch.setattr(_values, name, 700)
+        monkeypatch.setattr(_streamed, name, 700)
     single, fused = fused_experts(hidden, inner, **layout)
     quantize(write_model(tmp_path / "single", single), tmp_path / "expected", "w8a8")
     assert names(convert(fused, config=moe_config(model_type, hidden))) == set(projections(single))

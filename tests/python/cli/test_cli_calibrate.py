@@ -233,7 +233,7 @@ def test_every_form_of_json_lines(calibrate):
     ids=["a template for strings", "a template for parts"],
 )
 def test_the_chat_template_gets_every_form_of_chat(llama, tmp_path, body):
-    from lowcast.checkpoint._data.source import find_data
+    from lowcast.checkpoint._data.find import find_data
     from lowcast.checkpoint._forward.windows import Windows
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)

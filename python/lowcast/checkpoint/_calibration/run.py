@@ -80,7 +80,7 @@ def calibrate(
     new_calibrator().update([0])  # A bad option or environment is better known before a download.
 
     with _needing_the_extra():
-        from lowcast.checkpoint._data.source import find_data
+        from lowcast.checkpoint._data.find import find_data
 
         source = find_data(data, field, subset, split)
     named = {"--plot": plot, "--output": output}

@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lowcast
-from lowcast._files.model_files import Model, Tensor
-from lowcast.checkpoint._compare.schemes import Candidate
+from lowcast._files.model_files import ModelFiles, ReadableTensor
+from lowcast.checkpoint._compare.candidates import Candidate
 from lowcast.checkpoint._jobs import Quantize
 from lowcast.checkpoint._methods.nearest import nearest
 from lowcast.checkpoint._options import Options, read_options
 from lowcast.checkpoint._plan import plan_quantize
 from lowcast.checkpoint._schemes import SCHEMES, Scheme
 from lowcast.checkpoint._source import read_source
-from lowcast.checkpoint._values import DType, Values
+from lowcast.checkpoint._streamed import DType, StreamedTensor
 
 
 @dataclass(frozen=True)
@@ -35,27 +35,27 @@ class PlannedScheme:
 @dataclass(frozen=True)
 class Checkpoint:
     # Decoded, if `lowcast quantize` would decode them.
-    tensors: Sequence[Tensor]
+    tensors: Sequence[ReadableTensor]
     candidates: Sequence[Candidate]
     plans: Mapping[str, PlannedScheme]
     # By the name of a tensor that is not quantized as it lies: the matrices that it is cut into.
-    parts: Mapping[str, Sequence[Values]] = field(default_factory=dict)
+    parts: Mapping[str, Sequence[StreamedTensor]] = field(default_factory=dict)
 
 
-class _DecodedTensor:
-    def __init__(self, values: Values, dtype: np.dtype[Any]) -> None:
-        self._values = values
-        self.name = values.name
+class _DecodedView:
+    def __init__(self, tensor: StreamedTensor, dtype: np.dtype[Any]) -> None:
+        self._tensor = tensor
+        self.name = tensor.name
         self.dtype = dtype
-        self.shape = values.shape
-        self.nbytes = values.stored_bytes
+        self.shape = tensor.shape
+        self.nbytes = tensor.stored_bytes
 
     def read(self) -> NDArray[Any]:
         return self.read_rows(0, self.shape[0])
 
     def read_rows(self, start: int, stop: int) -> NDArray[Any]:
-        step = self._values.rows // self.shape[0]
-        return self._values.read(start * step, stop * step, self.dtype).reshape(-1, *self.shape[1:])
+        step = self._tensor.rows // self.shape[0]
+        return self._tensor.read(start * step, stop * step, self.dtype).reshape(-1, *self.shape[1:])
 
 
 def read_schemes(group_size: int | None) -> list[Options]:
@@ -74,21 +74,21 @@ def read_schemes(group_size: int | None) -> list[Options]:
     ]
 
 
-def as_checkpoint(name: str, model: Model, schemes: Sequence[Options]) -> Checkpoint:
+def as_checkpoint(name: str, model: ModelFiles, schemes: Sequence[Options]) -> Checkpoint:
     try:
         source = read_source(name, model)
     except (OSError, ValueError) as error:
         refused = PlannedScheme(refusal=_cause(name, error))
         candidates = [_candidate(options.scheme, None) for options in schemes]
         return Checkpoint(model.tensors, candidates, {each.name: refused for each in candidates})
-    tensors: list[Tensor] = [
-        _DecodedTensor(values, source.dtype) if values.is_decoded else values.origin
-        for values in source.values
+    tensors: list[ReadableTensor] = [
+        _DecodedView(tensor, source.dtype) if tensor.is_decoded else tensor.origin
+        for tensor in source.tensors
     ]
     tensors += [tensor for tensor in model.tensors if tensor.name in source.dropped_tensors]
-    wholes = {values.origin.name: values for values in source.values}
+    wholes = {tensor.origin.name: tensor for tensor in source.tensors}
     candidates, plans = [], {}
-    parts: dict[str, dict[str, Values]] = defaultdict(dict)
+    parts: dict[str, dict[str, StreamedTensor]] = defaultdict(dict)
     for options in schemes:
         try:
             plan = plan_quantize(source, "", options)
@@ -98,9 +98,9 @@ def as_checkpoint(name: str, model: Model, schemes: Sequence[Options]) -> Checkp
             continue
         jobs = [job for shard in plan.shards.values() for job in shard if isinstance(job, Quantize)]
         for job in jobs:
-            if (whole := wholes[job.values.origin.name]) is not job.values:
-                parts[whole.name][job.values.name] = job.values
-        converted = frozenset(wholes[job.values.origin.name].name for job in jobs)
+            if (whole := wholes[job.tensor.origin.name]) is not job.tensor:
+                parts[whole.name][job.tensor.name] = job.tensor
+        converted = frozenset(wholes[job.tensor.origin.name].name for job in jobs)
         report = plan.report
         plans[options.scheme.name] = PlannedScheme(
             converted, len(report.layers), report.output_bytes

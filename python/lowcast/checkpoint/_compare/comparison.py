@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import lowcast
-from lowcast._files.model_files import Tensor
+from lowcast._files.model_files import ReadableTensor
+from lowcast.checkpoint._compare.candidates import Candidate
 from lowcast.checkpoint._compare.checkpoint_schemes import PlannedScheme
 from lowcast.checkpoint._compare.measure import MeasuredWeight, Score
-from lowcast.checkpoint._compare.schemes import Candidate
 from lowcast.checkpoint._compare.weights import LeftOut
 
 
@@ -89,7 +89,7 @@ class Comparison:
         }
 
 
-def _tensor(tensor: Tensor) -> dict[str, object]:
+def _tensor(tensor: ReadableTensor) -> dict[str, object]:
     return {
         "name": tensor.name,
         "dtype": tensor.dtype.name,

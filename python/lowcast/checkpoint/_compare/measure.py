@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 import lowcast
 from lowcast._ops.sqnr import sqnr_db
-from lowcast.checkpoint._compare.schemes import Candidate
+from lowcast.checkpoint._compare.candidates import Candidate
 from lowcast.checkpoint._compare.weights import LeftOut, Weight
-from lowcast.checkpoint._values import FLOAT32, Values
+from lowcast.checkpoint._streamed import FLOAT32, StreamedTensor
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class MeasuredWeight:
 def measure(
     weight: Weight,
     schemes: Sequence[Candidate],
-    parts: Sequence[Values] | None,
+    parts: Sequence[StreamedTensor] | None,
     advance: Callable[[int], None],
 ) -> MeasuredWeight | LeftOut:
     """Score one weight, telling `advance` of each share of its elements that is done.

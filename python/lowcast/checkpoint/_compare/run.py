@@ -8,12 +8,12 @@ from pathlib import Path
 
 import lowcast
 from lowcast._files.figure import open_figure
-from lowcast._files.model_files import Model, open_model
+from lowcast._files.model_files import ModelFiles, open_model
+from lowcast.checkpoint._compare.candidates import FORMAT_CANDIDATES
 from lowcast.checkpoint._compare.checkpoint_schemes import as_checkpoint, read_schemes
 from lowcast.checkpoint._compare.comparison import Comparison
 from lowcast.checkpoint._compare.measure import MeasuredWeight, measure
 from lowcast.checkpoint._compare.plot import draw
-from lowcast.checkpoint._compare.schemes import FORMAT_CANDIDATES
 from lowcast.checkpoint._compare.weights import find_weights
 from lowcast.checkpoint._progress import OnProgress, start_progress
 
@@ -78,7 +78,7 @@ def compare(
     return comparison
 
 
-def _refuse_to_replace_input(plot: Path, source: str, model: Model) -> None:
+def _refuse_to_replace_input(plot: Path, source: str, model: ModelFiles) -> None:
     for path in model.folder.fetched.values() if model.folder else [Path(source)]:
         if plot.exists() and plot.samefile(path):
             raise ValueError(f"--plot {plot}: it would replace the input {path}")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lowcast._files.model_files import Tensor
+from lowcast._files.model_files import ReadableTensor
 from lowcast._models import conv1d
 from lowcast._models.roles import natural_order
 
@@ -33,7 +33,7 @@ class Layout(enum.Enum):
 
 @dataclass(frozen=True)
 class Weight:
-    tensor: Tensor
+    tensor: ReadableTensor
     layout: Layout
 
     def matrices(self) -> Iterator[NDArray[Any]]:
@@ -54,11 +54,11 @@ class Weight:
 
 @dataclass(frozen=True)
 class LeftOut:
-    tensor: Tensor
+    tensor: ReadableTensor
     reason: str
 
 
-def find_weights(tensors: Sequence[Tensor]) -> tuple[list[Weight], list[LeftOut]]:
+def find_weights(tensors: Sequence[ReadableTensor]) -> tuple[list[Weight], list[LeftOut]]:
     """Put every tensor in one of the two lists, in the order of the model's layers."""
     transposed = _transposed_names({tensor.name: tensor.shape for tensor in tensors})
     weights, left_out = [], []
@@ -70,7 +70,7 @@ def find_weights(tensors: Sequence[Tensor]) -> tuple[list[Weight], list[LeftOut]
     return weights, left_out
 
 
-def _reason_to_leave_out(tensor: Tensor) -> str | None:
+def _reason_to_leave_out(tensor: ReadableTensor) -> str | None:
     if tensor.dtype.name not in _FLOAT_DTYPES:
         return f"stored as {tensor.dtype.name}"
     if math.prod(tensor.shape) == 0:
@@ -86,7 +86,7 @@ def _reason_to_leave_out(tensor: Tensor) -> str | None:
     return None
 
 
-def _layout(tensor: Tensor, transposed: bool) -> Layout:
+def _layout(tensor: ReadableTensor, transposed: bool) -> Layout:
     if len(tensor.shape) == 2:
         return Layout.COLUMNS if transposed else Layout.ROWS
     # A stack of one is a table of position embeddings, [1, positions, width].

@@ -14,7 +14,7 @@ from lowcast.checkpoint._formats.targets import name_modules
 from lowcast.checkpoint._jobs import Job, Packing, nonzero_scale
 from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
 from lowcast.checkpoint._schemes import SCHEMES, Scheme
-from lowcast.checkpoint._values import Array, Decoded, block_of, flip_nibble_signs
+from lowcast.checkpoint._streamed import Array, DecodedTensor, block_of, flip_nibble_signs
 
 NAME = "compressed-tensors"
 
@@ -145,7 +145,7 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
 
 def take_weights(
     source: str, settings: Mapping[str, Any], tensors: dict[str, Tensor]
-) -> list[Decoded]:
+) -> list[DecodedTensor]:
     """Take the parts of each quantized weight out of `tensors`."""
     block = _check_settings(source, settings)
     weights = []
@@ -164,7 +164,7 @@ def take_weights(
                 shape = parts.get("weight_shape") if format == "int4" else None
                 check = partial(_check_shape, codes, shape) if shape else None
                 ordered = [parts.pop(key), scale, *parts.values()]
-                weights.append(Decoded(module + roles.WEIGHT, ordered, format, block, check))
+                weights.append(DecodedTensor(module + roles.WEIGHT, ordered, format, block, check))
                 break
         else:
             raise ValueError(f"{scale.path}: tensor {scale.name!r} has no quantized weight")

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from lowcast.checkpoint._jobs import Job, Packing
 from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
 from lowcast.checkpoint._schemes import Scheme
-from lowcast.checkpoint._values import DType
+from lowcast.checkpoint._streamed import DType
 
 
 class Format(ABC):

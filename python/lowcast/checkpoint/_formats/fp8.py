@@ -5,7 +5,7 @@ from typing import Any
 
 from lowcast._files.safetensors import Tensor
 from lowcast._models.roles import WEIGHT
-from lowcast.checkpoint._values import Decoded, block_of
+from lowcast.checkpoint._streamed import DecodedTensor, block_of
 
 # By the stored type. DeepSeek-V4's experts are pairs of FP4 in bytes.
 _FORMATS = {"float8_e4m3fn": "float8_e4m3fn", "float8_e5m2": "float8_e5m2", "int8": "float4_e2m1fn"}
@@ -13,7 +13,7 @@ _FORMATS = {"float8_e4m3fn": "float8_e4m3fn", "float8_e5m2": "float8_e5m2", "int
 
 def take_weights(
     source: str, settings: Mapping[str, Any], tensors: dict[str, Tensor]
-) -> list[Decoded]:
+) -> list[DecodedTensor]:
     """Take each weight's codes and scale out of `tensors`. They may be in different shards."""
     block = block_of(source, "weight_block_size", settings.get("weight_block_size"))
     weights = []
@@ -28,7 +28,9 @@ def take_weights(
         )
         scale = next((each for each in scales if each in tensors), None)
         if scale and (format != "float4_e2m1fn" or _are_mx_scales(tensors[scale], tensors[name])):
-            weights.append(Decoded(name, (tensors.pop(name), tensors.pop(scale)), format, block))
+            weights.append(
+                DecodedTensor(name, (tensors.pop(name), tensors.pop(scale)), format, block)
+            )
     return weights
 
 

@@ -14,7 +14,7 @@ from lowcast.checkpoint._formats.format import Format
 from lowcast.checkpoint._jobs import Job, Packing, Quantize, nonzero_scale, refusal
 from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
 from lowcast.checkpoint._schemes import Scheme
-from lowcast.checkpoint._values import FLOAT32, Array, Decoded, DType
+from lowcast.checkpoint._streamed import FLOAT32, Array, DecodedTensor, DType
 
 DESCRIPTION_FILE = "quant_model_description.json"
 
@@ -137,7 +137,7 @@ class _StaticLinear(Packing):
 
 def take_weights(
     source: str, labels: Mapping[str, Any], tensors: dict[str, Tensor]
-) -> list[Decoded]:
+) -> list[DecodedTensor]:
     """Take the parts of each quantized weight out of `tensors`."""
     weights = []
     for name in [name for name in tensors if name.endswith(WEIGHT)]:
@@ -154,7 +154,7 @@ def take_weights(
         keys = ("weight", *_PARTS[label], *_PARTS[_DYNAMIC])
         parts = {key: part for key in keys if (part := tensors.pop(f"{module}.{key}", None))}
         adjust = partial(_weight_scale, parts.get("weight_offset"), parts.get("input_scale"))
-        weights.append(Decoded(name, list(parts.values()), "int8", adjust=adjust))
+        weights.append(DecodedTensor(name, list(parts.values()), "int8", adjust=adjust))
     return weights
 
 

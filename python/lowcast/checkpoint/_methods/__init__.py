@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import lowcast
 from lowcast.checkpoint._schemes import Scheme
-from lowcast.checkpoint._values import Array, DType
+from lowcast.checkpoint._streamed import Array, DType
 
 # From whole blocks of rows to codes, with scales that are exact in the given type, since loaders
 # cast them to it.

@@ -2,7 +2,7 @@
 
 import lowcast
 from lowcast.checkpoint._schemes import Scheme
-from lowcast.checkpoint._values import Array, DType
+from lowcast.checkpoint._streamed import Array, DType
 
 
 def nearest(rows: Array, scheme: Scheme, dtype: DType) -> lowcast.QuantizedTensor:

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 import lowcast
 from lowcast._files.atomic_write import atomic_write
-from lowcast._files.model_files import Model, open_model, read_folder
+from lowcast._files.model_files import ModelFiles, open_model, read_folder
 from lowcast._files.model_folder import CONFIG_FILE
 from lowcast._ops.sqnr import sqnr_db
 from lowcast.checkpoint._local_paths import keys_with_local_paths
@@ -87,7 +87,7 @@ class Conversion:
         report = replace(work.plan.report, written=True, resumed_shards=resumed)
         return replace(_with_errors(report, errors), seconds=time.perf_counter() - start)
 
-    def _plan(self, model: Model) -> _Work:
+    def _plan(self, model: ModelFiles) -> _Work:
         source = read_source(self.src, model)
         folder = model.folder
         assert folder is not None
@@ -139,7 +139,7 @@ class Conversion:
         on_progress: OnProgress | None,
     ) -> Errors:
         sizes = {
-            shard: sum(job.values.stored_bytes for job in jobs)
+            shard: sum(job.tensor.stored_bytes for job in jobs)
             for shard, jobs in plan.shards.items()
         }
         done = sum(sizes[shard] for shard in finished)

@@ -22,7 +22,7 @@ _QUEUED_PER_WORKER = 8
 def write_shard(path: Path, jobs: Sequence[Job], advance: Callable[[int], None]) -> Errors:
     """Run the jobs, telling `advance` of each share of the source's bytes that is done."""
     specs = {name: spec for job in jobs for name, spec in job.outputs().items()}
-    largest = max(min(job.piece_rows, job.values.rows) * job.values.columns for job in jobs)
+    largest = max(min(job.piece_rows, job.tensor.rows) * job.tensor.columns for job in jobs)
     workers = max(min(lowcast.get_num_threads(), _MAX_WORKERS, _MAX_ELEMENTS // max(largest, 1)), 1)
     errors: Errors = {}
     pending: deque[tuple[Job, int, int, Future[tuple[float, float]]]] = deque()
@@ -40,7 +40,7 @@ def write_shard(path: Path, jobs: Sequence[Job], advance: Callable[[int], None])
         if isinstance(job, Quantize):
             before = errors.get(job.module, (0, 0))
             errors[job.module] = (before[0] + signal, before[1] + noise)
-        size, rows = job.values.stored_bytes, job.values.rows
+        size, rows = job.tensor.stored_bytes, job.tensor.rows
         advance(size * stop // rows - size * start // rows)
 
     with safetensors.write_in_pieces(path, specs, {"format": "pt"}) as writer:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors as values that are read a few rows at a time.
+"""A checkpoint's tensors, and parts and stacks of them, read a few rows at a time.
 
 Whatever its rank, a tensor is read as a matrix whose rows run along its last axis.
 """
@@ -31,7 +31,7 @@ _TRANSPOSED_PIECE_ELEMENTS = 1 << 23
 _TRANSPOSED_BAND_ELEMENTS = 1 << 18
 
 
-class Values(ABC):
+class StreamedTensor(ABC):
     __slots__ = ("dtype", "name", "origin", "shape", "stored_bytes")
 
     def __init__(
@@ -69,7 +69,7 @@ class Values(ABC):
         """Rows `start:stop`, rounded once to `dtype`."""
 
 
-class Stored(Values):
+class PlainTensor(StreamedTensor):
     """A tensor as it lies in its file."""
 
     __slots__ = ()
@@ -87,7 +87,7 @@ class Stored(Values):
             return flat.reshape(stop - start, self.columns).astype(dtype, copy=False)
 
 
-class Packed(Values):
+class SubByteTensor(StreamedTensor):
     """A tensor whose elements are smaller than a byte. It can only be copied, a byte to a row."""
 
     __slots__ = ()
@@ -107,7 +107,7 @@ class Packed(Values):
         return self.origin.as_bytes().read_elements(start, stop).reshape(-1, 1)
 
 
-class Decoded(Values):
+class DecodedTensor(StreamedTensor):
     """A quantized matrix, or a stack of them, with a scale for each block.
 
     Args:
@@ -189,13 +189,13 @@ class Decoded(Values):
         return of_each_row
 
 
-class Slice(Values):
+class PartOfStack(StreamedTensor):
     """Some rows or some columns of one matrix in a stack. Columns become rows."""
 
     __slots__ = ("_first_row", "_picked", "_stack", "_transposed")
 
     def __init__(
-        self, name: str, stack: Values, index: int, picked: range, *, transposed: bool
+        self, name: str, stack: StreamedTensor, index: int, picked: range, *, transposed: bool
     ) -> None:
         height, width = stack.shape[-2:]
         shape = (len(picked), height if transposed else width)
@@ -225,12 +225,12 @@ class Slice(Values):
         return result
 
 
-class PartOfRow(Values):
+class PartOfRow(StreamedTensor):
     """Some elements of one row of a matrix: an expert's bias."""
 
     __slots__ = ("_index", "_matrix", "_picked")
 
-    def __init__(self, name: str, matrix: Values, index: int, picked: range) -> None:
+    def __init__(self, name: str, matrix: StreamedTensor, index: int, picked: range) -> None:
         share = len(picked) * matrix.dtype.itemsize
         super().__init__(name, (len(picked),), matrix.dtype, matrix.origin, share)
         self._matrix = matrix
@@ -241,7 +241,7 @@ class PartOfRow(Values):
         return self._matrix.read(self._index, self._index + 1, dtype)[start:stop, self._picked]
 
 
-class Joined(Values):
+class JoinedStack(StreamedTensor):
     """A stack, of which each matrix is one or more parts side by side.
 
     Args:
@@ -252,7 +252,7 @@ class Joined(Values):
     __slots__ = ("_axis", "_interleaved", "_parts")
 
     def __init__(
-        self, name: str, parts: Sequence[Sequence[Values]], axis: int, *, interleaved: bool
+        self, name: str, parts: Sequence[Sequence[StreamedTensor]], axis: int, *, interleaved: bool
     ) -> None:
         first = parts[0][0]
         shape = list(first.shape)
