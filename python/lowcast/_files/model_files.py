@@ -18,12 +18,7 @@ WEIGHTS_KEY = "transformers_weights"
 
 _SUFFIX = ".safetensors"
 _INDEX_SUFFIX = ".safetensors.index.json"
-# In the order in which transformers looks for its own; then ModelSlim's.
-_USUAL_FILES = [
-    stem + suffix
-    for stem in ("model", "quant_model_weights")
-    for suffix in (_SUFFIX, _INDEX_SUFFIX)
-]
+_STEMS = ("model",)
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)\.safetensors")
 
 
@@ -85,11 +80,8 @@ class ModelFiles:
     weight_files: Sequence[str] = ()
 
 
-def open_model(source: str, *, revision: str | None = None, download: bool = True) -> ModelFiles:
-    """Open a model folder, a .npy or safetensors file or, if no such path exists, a hub id.
-
-    Without `download`, only the headers of a hub model's shards are fetched.
-    """
+def locate(source: str, revision: str | None = None) -> ModelFolder | Path:
+    """The folder or the file at this path or, if there is none, the hub's model of this id."""
     if not source or revision == "":
         raise ValueError(f"the {'revision' if source else 'source'} is an empty string")
     path = Path(source)
@@ -98,24 +90,45 @@ def open_model(source: str, *, revision: str | None = None, download: bool = Tru
             f"{source}: a revision is for a model on the hub, and this is a local path"
         )
     if path.is_dir():
-        return read_folder(LocalFolder(path))
+        return LocalFolder(path)
     if path.is_file():
-        if path.suffix.lower() == ".npy":
-            return ModelFiles([_open_npy(path)])
-        return ModelFiles(list(safetensors.read_header(path).tensors.values()))
+        return path
     if path.exists():
         raise ValueError(f"{source}: neither a regular file nor a folder")
     if HUB_ID.fullmatch(source) and not source.lower().endswith((_SUFFIX, ".npy")):
         from lowcast._files import hub  # Slow to import, and of no use for local files.
 
-        return read_folder(hub.open_folder(source, revision), download=download)
+        return hub.open_folder(source, revision)
     raise FileNotFoundError(f"{source}: no such file or folder")
 
 
-def read_folder(folder: ModelFolder, *, download: bool = True) -> ModelFiles:
-    """Open the model that a folder holds, fetching only the files that it is made of."""
+def open_model(
+    source: str,
+    *,
+    revision: str | None = None,
+    download: bool = True,
+    stems: Sequence[str] = _STEMS,
+) -> ModelFiles:
+    """Open a model folder or a hub id as `read_folder` does, or a .npy or safetensors file."""
+    found = locate(source, revision)
+    if isinstance(found, ModelFolder):
+        return read_folder(found, download=download, stems=stems)
+    if found.suffix.lower() == ".npy":
+        return ModelFiles([_open_npy(found)])
+    return ModelFiles(list(safetensors.read_header(found).tensors.values()))
+
+
+def read_folder(
+    folder: ModelFolder, *, download: bool = True, stems: Sequence[str] = _STEMS
+) -> ModelFiles:
+    """Open the model that a folder holds, fetching only the files that it is made of.
+
+    Args:
+        download: If false, only the headers of a hub model's shards are fetched.
+        stems: What the weights' file or index is usually called. The first that is there counts.
+    """
     names = [name for name in folder.files if "/" not in name and not is_hidden(name)]
-    shards = _named_by_config(folder) or _choose_files(folder, names)
+    shards = _named_by_config(folder) or _choose_files(folder, names, stems)
     indexes = [name for name in shards if name.endswith(_INDEX_SUFFIX)]
     weight_map: dict[str, str] = {}
     if indexes:
@@ -157,10 +170,10 @@ def _named_by_config(folder: ModelFolder) -> list[str]:
     return [str(PurePosixPath(name))]
 
 
-def _choose_files(folder: ModelFolder, names: list[str]) -> list[str]:
+def _choose_files(folder: ModelFolder, names: list[str], stems: Sequence[str]) -> list[str]:
     """Choose one index, or else the safetensors files to read."""
     source = folder.name
-    for name in _USUAL_FILES:
+    for name in (stem + suffix for stem in stems for suffix in (_SUFFIX, _INDEX_SUFFIX)):
         if name in names:
             return [name]
     if indexes := [name for name in names if name.endswith(_INDEX_SUFFIX)]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lowcast.checkpoint import _static
+from lowcast.checkpoint._arguments import AnyPath, one_or_many
 from lowcast.checkpoint._options import read_options
 from lowcast.checkpoint._plan import plan_dequantize, plan_quantize
 from lowcast.checkpoint._progress import OnProgress
@@ -17,18 +18,16 @@ from lowcast.checkpoint._run.conversion import Conversion, OnPlan
 from lowcast.checkpoint._run.destination import Destination
 from lowcast.checkpoint._streamed import MODEL_DTYPES
 
-_Path = str | os.PathLike[str]
-
 
 def quantize(
-    src: _Path,
-    dst: _Path,
+    src: AnyPath,
+    dst: AnyPath,
     scheme: str,
     *,
     format: str = "compressed-tensors",
     group_size: int | None = None,
     ignore: str | Iterable[str] = (),
-    calibration: _Path | None = None,
+    calibration: AnyPath | None = None,
     loader: str | None = None,
     revision: str | None = None,
     copy: str | Iterable[str] = (),
@@ -64,7 +63,7 @@ def quantize(
         on_progress: Called with the bytes of the source that are done, and their total.
     """
     options = read_options(scheme, format, group_size, ignore, loader, calibration)
-    patterns = _patterns(copy)
+    patterns = one_or_many(copy)
     flags = _flags(
         scheme=scheme.lower(),
         format=options.format,
@@ -91,8 +90,8 @@ def quantize(
 
 
 def dequantize(
-    src: _Path,
-    dst: _Path,
+    src: AnyPath,
+    dst: AnyPath,
     dtype: DTypeLike | None = None,
     *,
     revision: str | None = None,
@@ -114,7 +113,7 @@ def dequantize(
     )
     if name is not None and name not in MODEL_DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(MODEL_DTYPES)}, got {dtype!r}")
-    patterns = _patterns(copy)
+    patterns = one_or_many(copy)
     conversion = Conversion(
         src=os.fspath(src),
         revision=revision,
@@ -128,10 +127,6 @@ def dequantize(
         command=["dequantize", *_flags(dtype=name, copy=patterns)],
     )
     return conversion.run(dry_run, on_plan, on_progress)
-
-
-def _patterns(given: str | Iterable[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def _flags(**options: object) -> list[str]:

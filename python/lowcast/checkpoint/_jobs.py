@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import ml_dtypes
-import numpy as np
 
 import lowcast
 from lowcast._files.safetensors import Spec
-from lowcast.checkpoint._layers import PlannedLayer
+from lowcast.checkpoint._formats.format import Packing
 from lowcast.checkpoint._methods import Method
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._streamed import FLOAT32, FLOAT_DTYPES, Array, DType, StreamedTensor
@@ -32,6 +31,11 @@ class Job(ABC):
 
     def __init__(self, tensor: StreamedTensor) -> None:
         self.tensor = tensor
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """None if the tensor is not quantized."""
+        return None
 
     @property
     def row_multiple(self) -> int:
@@ -55,8 +59,8 @@ class Job(ABC):
     def _not_finite(self, start: int, stop: int, dtype: DType) -> ValueError:
         """The error for rows that held NaN or Inf once they were read as `dtype`."""
         if _is_finite(self.tensor.read(start, stop, self.tensor.dtype)):
-            return refusal(self.tensor, f"holds values beyond the range of {dtype.name}")
-        return refusal(self.tensor, "holds NaN or Inf")
+            return self.tensor.refusal(f"holds values beyond the range of {dtype.name}")
+        return self.tensor.refusal("holds NaN or Inf")
 
 
 class Copy(Job):
@@ -77,27 +81,6 @@ class Copy(Job):
         if must_be_finite and not _is_finite(rows):
             raise self._not_finite(start, stop, self._dtype)
         return Piece({name: (start * self.tensor.columns, rows)})
-
-
-class Packing(ABC):
-    """How a format stores one layer's codes and scales."""
-
-    __slots__ = ("layer",)
-
-    def __init__(self, layer: PlannedLayer) -> None:
-        self.layer = layer
-
-    @abstractmethod
-    def specs(self) -> dict[str, Spec]:
-        """The tensors that grow with the rows, by their names within the module."""
-
-    @abstractmethod
-    def encode(self, quantized: lowcast.QuantizedTensor, start: int) -> dict[str, Array]:
-        """Their parts for the rows from `start` on."""
-
-    def constants(self) -> dict[str, Array]:
-        """The module's other tensors."""
-        return {}
 
 
 class Quantize(Job):
@@ -136,7 +119,7 @@ class Quantize(Job):
         if not math.isfinite(signal):
             raise self._not_finite(start, stop, dtype)
         if not math.isfinite(noise):
-            raise refusal(self.tensor, f"holds values too large for a model in {model_dtype.name}")
+            raise self.tensor.refusal(f"holds values too large for a model in {model_dtype.name}")
         specs = packing.specs()
         parts = {
             key: (start * math.prod(specs[key].shape) // self.tensor.rows, part)
@@ -145,15 +128,6 @@ class Quantize(Job):
         if start == 0:
             parts |= {key: (0, constant) for key, constant in packing.constants().items()}
         return Piece({f"{self.module}.{key}": part for key, part in parts.items()}, signal, noise)
-
-
-def refusal(tensor: StreamedTensor, fault: str) -> ValueError:
-    return ValueError(f"{tensor.path}: tensor {tensor.origin.name!r} {fault}")
-
-
-def nonzero_scale(quantized: lowcast.QuantizedTensor) -> Array:
-    """Loaders divide by scales, so a block of zeros gets 1."""
-    return np.where(quantized.scale == 0, np.float32(1), quantized.scale)
 
 
 def _is_finite(values: Array) -> bool:

@@ -11,7 +11,7 @@ from lowcast._models import roles, trials
 from lowcast._models.trials import Outcome
 from lowcast.checkpoint import _tensor_parallel, _usage
 from lowcast.checkpoint._formats import FORMATS
-from lowcast.checkpoint._formats.format import Format
+from lowcast.checkpoint._formats.format import WritableFormat
 from lowcast.checkpoint._layers import PlannedModel
 from lowcast.checkpoint._report import Loader
 from lowcast.checkpoint._schemes import SCHEMES
@@ -43,7 +43,7 @@ class Evidence:
     source: Source
     selection: Selection
     model: PlannedModel
-    format: Format
+    format: WritableFormat
 
     @cached_property
     def _trial(self) -> trials.Trial | None:

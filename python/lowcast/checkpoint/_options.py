@@ -1,13 +1,14 @@
 """What the user asks of `quantize`, checked before any file is read."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from lowcast._files import activation_scales
 from lowcast._files.activation_scales import ActivationScales
+from lowcast.checkpoint._arguments import AnyPath, choice, one_or_many
 from lowcast.checkpoint._formats import FORMATS
-from lowcast.checkpoint._formats.format import Format
+from lowcast.checkpoint._formats.format import WritableFormat
 from lowcast.checkpoint._schemes import SCHEMES, Scheme, find_scheme
 
 # lowcast reads every format, so no limit of another loader applies.
@@ -23,9 +24,10 @@ class Options:
     loader: str | None = None
     calibration_file: str = ""
     calibration: ActivationScales | None = None
+    method: str = "nearest"
 
     @property
-    def writer(self) -> Format:
+    def writer(self) -> WritableFormat:
         return FORMATS[self.format]
 
     @property
@@ -39,10 +41,10 @@ def read_options(
     group_size: int | None,
     ignore: str | Iterable[str],
     loader: str | None,
-    calibration: str | os.PathLike[str] | None,
+    calibration: AnyPath | None,
 ) -> Options:
     found = find_scheme(scheme, group_size)
-    writer = FORMATS[_choice("format", format, FORMATS)]
+    writer = FORMATS[choice("format", format, FORMATS)]
     if not writer.holds(found):
         held = " and ".join(name for name, each in SCHEMES.items() if writer.holds(each))
         raise ValueError(f"the format {writer.name} has {held}, not {found.name}")
@@ -54,18 +56,11 @@ def read_options(
         static = " or ".join(name for name, each in SCHEMES.items() if each.activations == "static")
         raise ValueError(f"a calibration file is for the scheme {static}, not {found.name}")
     if loader is not None:
-        loader = _choice("loader", loader, LOADERS)
+        loader = choice("loader", loader, LOADERS)
         if loader not in (*writer.loaders, OWN_LOADER):
             raise ValueError(f"{loader} does not read the format {writer.name}")
-    patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    options = Options(found, writer.name, patterns, loader)
+    options = Options(found, writer.name, one_or_many(ignore), loader)
     if calibration is None:
         return options
     scales = activation_scales.read(calibration)
     return replace(options, calibration_file=os.fspath(calibration), calibration=scales)
-
-
-def _choice(kind: str, given: str, choices: Collection[str]) -> str:
-    if str(given).lower() not in choices:
-        raise ValueError(f"there is no {kind} {given!r}; choose from {', '.join(choices)}")
-    return given.lower()

@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from lowcast._files.activation_scales import InputScales
+from lowcast._files.model_folder import CONFIG_FILE
 from lowcast._models import roles
 from lowcast._models.roles import WEIGHT, natural_order
 from lowcast.checkpoint import _experts, _notes, _static
 from lowcast.checkpoint._jobs import Copy, Job, Quantize
 from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
 from lowcast.checkpoint._loaders import Evidence, judge, renames
-from lowcast.checkpoint._methods.nearest import nearest
+from lowcast.checkpoint._methods import METHODS
 from lowcast.checkpoint._options import Options
 from lowcast.checkpoint._report import Kept, Layer, Report
 from lowcast.checkpoint._selection import EMBEDDING, Selection, select
-from lowcast.checkpoint._source import CONFIG_FILE, Source, nested_configs
+from lowcast.checkpoint._source import Source, nested_configs
 from lowcast.checkpoint._streamed import FLOAT32, FLOAT_DTYPES, DType, StreamedTensor
 
 # A shard is what an interruption loses at most.
@@ -44,7 +45,7 @@ def plan_quantize(source: Source, destination: str, options: Options) -> Plan:
 
     layers = {layer.weight.name: layer for layer in model.layers}
     jobs = [
-        Quantize(nearest, format.packing(layers[tensor.name]))
+        Quantize(METHODS[options.method], format.packing(layers[tensor.name]))
         if tensor.name in layers
         else Copy(tensor, source.dtype if tensor.is_decoded else tensor.dtype)
         for tensor in selection.tensors
@@ -53,7 +54,8 @@ def plan_quantize(source: Source, destination: str, options: Options) -> Plan:
     if not any(key in config for key in ("dtype", "torch_dtype")):
         # A loader would go by the first float tensor, which may be one of FP8.
         config["dtype"] = source.dtype.name
-    documents = format.describe(model, jobs, config)
+    outputs = ((name, job.scheme) for job in jobs for name in job.outputs())
+    documents = format.describe(model, outputs, config)
     kept = [
         Kept(job.tensor.name, job.tensor.shape, _output_bytes(job), reason.text, reason.remedy)
         for job in jobs

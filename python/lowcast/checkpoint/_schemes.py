@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 import lowcast
+from lowcast.checkpoint._arguments import choice
 
 _FP8 = "float8_e4m3fn"
 # A row of 4-bit codes is stored in 32-bit words.
@@ -90,9 +91,7 @@ SCHEMES = {
 
 
 def find_scheme(name: str, group_size: int | None = None) -> Scheme:
-    scheme = SCHEMES.get(str(name).lower())
-    if scheme is None:
-        raise ValueError(f"there is no scheme {name!r}; choose from {', '.join(SCHEMES)}")
+    scheme = SCHEMES[choice("scheme", name, SCHEMES)]
     if group_size is None:
         return scheme
     if not scheme.group_sizes:

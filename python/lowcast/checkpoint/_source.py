@@ -10,20 +10,18 @@ from typing import Any
 
 from lowcast._files.bounded_json import read_object
 from lowcast._files.model_files import WEIGHTS_KEY, ModelFiles
-from lowcast._files.model_folder import CONFIG_FILE
+from lowcast._files.model_folder import CONFIG_FILE, ModelFolder
 from lowcast._files.safetensors import PACKED_BITS, Tensor
-from lowcast.checkpoint._formats import compressed_tensors, fp8, modelslim
+from lowcast.checkpoint._formats import READABLE, SETTINGS_FILES
+from lowcast.checkpoint._formats.format import Format
 from lowcast.checkpoint._local_paths import without_local_paths
 from lowcast.checkpoint._streamed import (
     MODEL_DTYPES,
-    DecodedTensor,
     DType,
     PlainTensor,
     StreamedTensor,
     SubByteTensor,
 )
-
-__all__ = ["CONFIG_FILE", "Source", "nested_configs", "read_source"]
 
 # Where a model of several parts keeps its language model's settings.
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
@@ -86,14 +84,12 @@ def read_source(name: str, model: ModelFiles) -> Source:
             f"save the one that counts as {CONFIG_FILE}"
         )
     settings = [part.pop("quantization_config", None) for part in nested_configs(config)]
-    description = None
-    if modelslim.DESCRIPTION_FILE in folder.files:
-        description = read_object(folder.fetch(modelslim.DESCRIPTION_FILE))
+    format, own_settings = _find_format(name, folder, next(filter(None, settings), None))
 
     tensors = {tensor.name: tensor for tensor in model.tensors if isinstance(tensor, Tensor)}
     plain = dict(tensors)
-    quantization, decoded = _decode(name, next(filter(None, settings), None), description, plain)
-    dropped = [key for key in plain if quantization and _LEFTOVER_SCALE.search(key)]
+    decoded = format.take_weights(name, own_settings, plain) if format else []
+    dropped = [key for key in plain if format and _LEFTOVER_SCALE.search(key)]
     for key in dropped:
         del plain[key]
     by_origin: dict[str, StreamedTensor] = {
@@ -108,14 +104,14 @@ def read_source(name: str, model: ModelFiles) -> Source:
         config=config,
         settings_digest=hashlib.sha256(
             ascii(
-                (config, settings, description, [(t.name, t.path.name) for t in tensors.values()])
+                (config, settings, own_settings, [(t.name, t.path.name) for t in tensors.values()])
             ).encode()
         ).hexdigest(),
         dtype=_model_dtype(config, plain),
         tensors=[by_origin[key] for key in tensors if key in by_origin],
         shards=list(dict.fromkeys(tensor.path for tensor in tensors.values())),
         stored_bytes=sum(tensor.nbytes for tensor in tensors.values()),
-        quantization=quantization if decoded else None,
+        quantization=format.title if format and decoded else None,
         dropped_tensors=dropped,
         fetch=folder.fetch,
         files=folder.files,
@@ -128,22 +124,21 @@ def nested_configs(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [config, *(c for part in inner if isinstance(part, dict) for c in nested_configs(part))]
 
 
-def _decode(
-    name: str, settings: Any, description: dict[str, Any] | None, tensors: dict[str, Tensor]
-) -> tuple[str | None, list[DecodedTensor]]:
-    """Take the parts of quantized weights out of `tensors`, and name their format."""
-    if description is not None:
-        return "ModelSlim", modelslim.take_weights(name, description, tensors)
-    if settings is None:
-        return None, []
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
-    if method == "compressed-tensors":
-        return "compressed-tensors", compressed_tensors.take_weights(name, settings, tensors)
-    if method == "fp8":
-        return "FP8", fp8.take_weights(name, settings, tensors)
+def _find_format(name: str, folder: ModelFolder, in_config: Any) -> tuple[Format | None, Any]:
+    """How the checkpoint is quantized, and that format's settings."""
+    for file, format in SETTINGS_FILES.items():
+        if file in folder.files:
+            return format, read_object(folder.fetch(file))
+    if in_config is None:
+        return None, None
+    method = in_config.get("quant_method") if isinstance(in_config, dict) else None
+    for format in READABLE:
+        if format.quant_method and format.quant_method == method:
+            return format, in_config
+    *others, last = (format.title for format in READABLE)
     raise ValueError(
-        f"{name}: quantized with the method {method!r}; lowcast reads float, fp8, "
-        "compressed-tensors and ModelSlim checkpoints"
+        f"{name}: quantized with the method {method!r}; lowcast reads float, "
+        f"{', '.join(others)} and {last} checkpoints"
     )
 
 

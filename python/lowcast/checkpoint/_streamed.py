@@ -68,6 +68,9 @@ class StreamedTensor(ABC):
     def read(self, start: int, stop: int, dtype: DType) -> Array:
         """Rows `start:stop`, rounded once to `dtype`."""
 
+    def refusal(self, fault: str) -> ValueError:
+        return ValueError(f"{self.path}: tensor {self.origin.name!r} {fault}")
+
 
 class PlainTensor(StreamedTensor):
     """A tensor as it lies in its file."""
@@ -113,9 +116,10 @@ class DecodedTensor(StreamedTensor):
     Args:
         adjust: Turns the rows of scales at the given positions into what multiplies the codes, and
             checks whatever the headers could not tell.
+        unpack: Turns rows as they are stored into the codes of a `QuantizedTensor`.
     """
 
-    __slots__ = ("_adjust", "_block", "_format", "_scale")
+    __slots__ = ("_adjust", "_block", "_format", "_scale", "_unpack")
 
     def __init__(
         self,
@@ -124,6 +128,7 @@ class DecodedTensor(StreamedTensor):
         format: str,
         block: tuple[int, int] | None = None,
         adjust: Callable[[Array, slice], Array] | None = None,
+        unpack: Callable[[Array], Array] | None = None,
     ) -> None:
         codes, scale = parts[:2]
         if len(codes.shape) < 2 or 0 in codes.shape:
@@ -140,6 +145,7 @@ class DecodedTensor(StreamedTensor):
         self._scale = scale
         self._format = format
         self._adjust = adjust
+        self._unpack = unpack
         self._block = self._checked_block(block)
 
     def _checked_block(self, block: tuple[int, int] | None) -> tuple[int, int]:
@@ -162,10 +168,10 @@ class DecodedTensor(StreamedTensor):
     def read(self, start: int, stop: int, dtype: DType) -> Array:
         width = self.origin.shape[-1]
         codes = self.origin.read_elements(start * width, stop * width).reshape(-1, width)
-        if self._format == "int4":
-            codes = flip_nibble_signs(codes.view(np.uint8))
-        elif self._format == "float4_e2m1fn":
+        if width != self.columns:  # Several codes share an element.
             codes = codes.view(np.uint8)
+        if self._unpack:
+            codes = self._unpack(codes)
         scale = self._scale_of_each_row(start, stop)
         if not (scale.min() >= 0 and scale.max() < np.inf):
             raise ValueError(
@@ -282,18 +288,3 @@ class JoinedStack(StreamedTensor):
             bands.append(band)
             start += count
         return np.concatenate(bands)
-
-
-def flip_nibble_signs(packed: Array) -> Array:
-    """Turn pairs of int4 from two's complement to `q + 8`, or back, in place."""
-    return np.bitwise_xor(packed, np.uint8(0x88), out=packed)
-
-
-def block_of(source: str, key: str, setting: object) -> tuple[int, int] | None:
-    """A block's extents, as a config gives them."""
-    match setting:
-        case None:
-            return None
-        case [int(rows), int(columns)] if rows > 0 and columns > 0:
-            return rows, columns
-    raise ValueError(f"{source}: {key} in config.json must be two sizes, got {setting!r}")

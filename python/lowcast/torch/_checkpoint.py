@@ -15,15 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._w8a8_linear import W8A8Linear
+from lowcast.checkpoint._formats.compressed_tensors import config_group, config_of
+from lowcast.checkpoint._schemes import SCHEMES
 
-_FORMAT = "int-quantized"
-_INT8 = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": False}
-_INPUTS = {
-    "per_token": _INT8 | {"strategy": "token", "dynamic": True},
-    "static": _INT8 | {"strategy": "tensor"},
-    "static_with_offset": _INT8 | {"strategy": "tensor", "symmetric": False},
-}
+from ._w8a8_linear import W8A8Linear
 
 
 def layers_of(model: nn.Module) -> dict[str, W8A8Linear]:
@@ -56,7 +51,7 @@ def save(
     layers = layers_of(model)
     tensors = _stored_tensors(layers, model.state_dict() if state_dict is None else state_dict)
     if importlib.util.find_spec("compressed_tensors") is None:
-        raise ImportError("saving a quantized model needs: pip install compressed-tensors")
+        raise ImportError("saving a quantized model needs: pip install 'lowcast[transformers]'")
     _check_architecture(model, layers)
     with _described(model, _quantization_config(model, layers, tensors)):
         if options.get("is_main_process", True):
@@ -136,24 +131,13 @@ def _quantization_config(
 ) -> dict[str, Any]:
     names = defaultdict(list)
     for name in layers:
-        kind = "static" if f"{name}.input_scale" in tensors else "per_token"
-        names["static_with_offset" if f"{name}.input_zero_point" in tensors else kind].append(name)
-    groups = {
-        kind: {
-            "targets": _targets(model, names[kind]),
-            "format": _FORMAT,
-            "weights": _INT8 | {"strategy": "channel"},
-            "input_activations": _INPUTS[kind],
-        }
-        for kind in names
-    }
-    config = {
-        "quant_method": "compressed-tensors",
-        "format": _FORMAT,
-        "quantization_status": "compressed",
-        "ignore": [],
-        "config_groups": groups,
-    }
+        scheme = SCHEMES["w8a8-static" if f"{name}.input_scale" in tensors else "w8a8"]
+        names[scheme, f"{name}.input_zero_point" in tensors].append(name)
+    groups = [
+        config_group(scheme, _targets(model, members), input_offset=has_offset)
+        for (scheme, has_offset), members in names.items()
+    ]
+    config = config_of(SCHEMES["w8a8"], groups)
     # Else the weights are decoded when the whole model is first called. These are run in parts.
     is_run_in_parts = model.base_model is model or model.config.is_encoder_decoder
     return config | {"dequantize": True} if is_run_in_parts else config

@@ -311,7 +311,7 @@ def test_one_commit_of_a_hub_model_is_used(calibrate, llama, tmp_path, monkeypat
         for path in (cached, cached.resolve()):
             assert "the hub's cache" in calibrate("-o", str(path), model="org/tiny", fails=True)
         assert "org/absent: no such" in calibrate(model="org/absent", fails=True)
-    assert "is for a hub id" in calibrate("--revision", "main", fails=True)
+    assert "is for a model on the hub" in calibrate("--revision", "main", fails=True)
 
 
 @pytest.mark.parametrize(

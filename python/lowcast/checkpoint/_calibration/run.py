@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,11 @@ from lowcast._files.figure import open_figure
 from lowcast._files.model_files import read_folder
 from lowcast._files.model_folder import ModelFolder
 from lowcast.checkpoint import _fingerprints
+from lowcast.checkpoint._arguments import AnyPath, choice
 from lowcast.checkpoint._calibration import outputs
 from lowcast.checkpoint._calibration.plot import draw
 from lowcast.checkpoint._calibration.report import CalibrationReport, assess
+from lowcast.checkpoint._progress import OnProgress, start_progress
 
 METHODS = ("ifmr", "minmax", "percentile")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -26,14 +28,12 @@ DEFAULT_LENGTH = 512
 
 _MOST_PLOTS = 30
 
-_Path = str | os.PathLike[str]
-
 
 def calibrate(
-    model: _Path,
-    data: _Path,
+    model: AnyPath,
+    data: AnyPath,
     *,
-    output: _Path | None = "calibration.json",
+    output: AnyPath | None = "calibration.json",
     revision: str | None = None,
     field: str | None = None,
     subset: str | None = None,
@@ -44,9 +44,9 @@ def calibrate(
     length: int | None = None,
     dtype: str = "auto",
     device: str = "cpu",
-    plot: _Path | None = None,
+    plot: AnyPath | None = None,
     worst: int = 9,
-    on_progress: Callable[[int, int], object] | None = None,
+    on_progress: OnProgress | None = None,
 ) -> CalibrationReport:
     """Runs a model on text, and writes a static int8 scale for each Linear layer's input.
 
@@ -71,8 +71,8 @@ def calibrate(
         on_progress: Called with the tokens that are done, and their total. With it, downloads show
             their own progress too.
     """
-    method = _choice("method", method, METHODS)
-    dtype = _choice("dtype", str(dtype).removeprefix("torch."), DTYPES)
+    method = choice("method", method, METHODS)
+    dtype = choice("dtype", str(dtype).removeprefix("torch."), DTYPES)
     for name, count in (("tokens", tokens), ("length", length), ("worst", worst)):
         if count is not None and count < 1:
             raise ValueError(f"{name} must be a positive whole number, not {count!r}")
@@ -110,7 +110,9 @@ def calibrate(
 
         loaded = pretrained.load(dtype, device)
         with pretrained.explained("run it on the text"):
-            counts = count_inputs(loaded, windows, new_calibrator, _advancer(on_progress, total))
+            counts = count_inputs(
+                loaded, windows, new_calibrator, start_progress(on_progress, total)
+            )
         tensor_names, weights = _describe_weights(pretrained.folder, loaded)
         names = stored_names(loaded, counts, tensor_names)
         layers = [assess(name, counts[own]) for name, own in names.items() if counts[own].count]
@@ -139,31 +141,10 @@ def calibrate(
     return report
 
 
-def _choice(name: str, value: str, choices: tuple[str, ...]) -> str:
-    if value.lower() not in choices:
-        raise ValueError(f"there is no {name} {value!r}; choose from {', '.join(choices)}")
-    return value.lower()
-
-
 def _checked_length(length: int | None, longest: int) -> int:
     if length is not None and length > longest:
         raise ValueError(f"--length {length} is over the model's limit, {longest}")
     return length or min(DEFAULT_LENGTH, longest)
-
-
-def _advancer(
-    on_progress: Callable[[int, int], object] | None, total: int
-) -> Callable[[int], None]:
-    done = 0
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        if on_progress:
-            on_progress(done, total)
-
-    advance(0)
-    return advance
 
 
 def _describe_weights(folder: ModelFolder, loaded: Any) -> tuple[list[str], dict[str, Fingerprint]]:

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 import lowcast
 from lowcast._files.model_files import ModelFiles, ReadableTensor
 from lowcast.checkpoint._compare.candidates import Candidate
+from lowcast.checkpoint._formats import DEFAULT_FORMAT
 from lowcast.checkpoint._jobs import Quantize
 from lowcast.checkpoint._methods.nearest import nearest
-from lowcast.checkpoint._options import Options, read_options
+from lowcast.checkpoint._options import OWN_LOADER, Options, read_options
 from lowcast.checkpoint._plan import plan_quantize
 from lowcast.checkpoint._schemes import SCHEMES, Scheme
 from lowcast.checkpoint._source import read_source
@@ -63,10 +64,10 @@ def read_schemes(group_size: int | None) -> list[Options]:
     return [
         read_options(
             name,
-            "compressed-tensors",
+            DEFAULT_FORMAT,
             group_size if scheme.group_sizes else None,
             (),
-            "lowcast",
+            OWN_LOADER,
             None,
         )
         for name, scheme in SCHEMES.items()

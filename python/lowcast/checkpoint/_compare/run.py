@@ -9,21 +9,23 @@ from pathlib import Path
 import lowcast
 from lowcast._files.figure import open_figure
 from lowcast._files.model_files import ModelFiles, open_model
+from lowcast.checkpoint._arguments import AnyPath
 from lowcast.checkpoint._compare.candidates import FORMAT_CANDIDATES
 from lowcast.checkpoint._compare.checkpoint_schemes import as_checkpoint, read_schemes
 from lowcast.checkpoint._compare.comparison import Comparison
 from lowcast.checkpoint._compare.measure import MeasuredWeight, measure
 from lowcast.checkpoint._compare.plot import draw
 from lowcast.checkpoint._compare.weights import find_weights
+from lowcast.checkpoint._formats import SHARD_STEMS
 from lowcast.checkpoint._progress import OnProgress, start_progress
 
 
 def compare(
-    src: str | os.PathLike[str],
+    src: AnyPath,
     *,
     group_size: int | None = None,
     revision: str | None = None,
-    plot: str | os.PathLike[str] | None = None,
+    plot: AnyPath | None = None,
     on_progress: OnProgress | None = None,
 ) -> Comparison:
     """Quantizes every weight matrix of a model in each scheme, and measures the size and the error.
@@ -43,7 +45,7 @@ def compare(
         render = None if plot is None else stack.enter_context(open_figure(os.fspath(plot)))
         target, threads = lowcast.active_target(), lowcast.get_num_threads()
         options = read_schemes(group_size)
-        model = open_model(source, revision=revision)
+        model = open_model(source, revision=revision, stems=SHARD_STEMS)
         checkpoint = as_checkpoint(source, model, options)
         if plot is not None:
             _refuse_to_replace_input(Path(plot), source, model)

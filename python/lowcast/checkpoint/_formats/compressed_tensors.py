@@ -9,12 +9,17 @@ import numpy as np
 import lowcast
 from lowcast._files.safetensors import DTYPES, Spec, Tensor
 from lowcast._models import roles
-from lowcast.checkpoint._formats.format import Format
+from lowcast.checkpoint._formats.format import (
+    Outputs,
+    Packing,
+    WritableFormat,
+    block_of,
+    nonzero_scale,
+)
 from lowcast.checkpoint._formats.targets import name_modules
-from lowcast.checkpoint._jobs import Job, Packing, nonzero_scale
 from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
 from lowcast.checkpoint._schemes import SCHEMES, Scheme
-from lowcast.checkpoint._streamed import Array, DecodedTensor, block_of, flip_nibble_signs
+from lowcast.checkpoint._streamed import Array, DecodedTensor
 
 NAME = "compressed-tensors"
 
@@ -35,9 +40,8 @@ _CODES = {
 }
 
 
-class CompressedTensors(Format):
-    name = NAME
-    shard_stem = "model"
+class CompressedTensors(WritableFormat):
+    name = title = quant_method = NAME
     loaders = ("transformers", "vllm", "vllm-ascend")
     default_loaders = ("transformers", "vllm")
 
@@ -48,10 +52,40 @@ class CompressedTensors(Format):
         return _Linear(layer)
 
     def describe(
-        self, model: PlannedModel, jobs: Iterable[Job], config: dict[str, Any]
+        self, model: PlannedModel, outputs: Outputs, config: dict[str, Any]
     ) -> dict[str, Any]:
         config["quantization_config"] = _quantization_config(model)
         return {}
+
+    def take_weights(
+        self, source: str, settings: Mapping[str, Any], tensors: dict[str, Tensor]
+    ) -> list[DecodedTensor]:
+        block = _check_settings(source, settings)
+        weights = []
+        suffix = ".weight_scale"
+        for module in [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]:
+            scale = tensors.pop(module + suffix)
+            for key in ("weight_g_idx", "weight_global_scale"):
+                if extra := tensors.get(f"{module}.{key}"):
+                    raise ValueError(
+                        f"{extra.path}: lowcast cannot decode weights with {extra.name!r}"
+                    )
+            for format, (key, dtype) in _CODES.items():
+                if (codes := tensors.get(f"{module}.{key}")) and codes.dtype == dtype:
+                    keys = (key, "weight_shape", "weight_zero_point", "input_zero_point")
+                    parts = {
+                        k: tensors.pop(f"{module}.{k}") for k in keys if f"{module}.{k}" in tensors
+                    }
+                    shape = parts.get("weight_shape") if format == "int4" else None
+                    check = partial(_check_shape, codes, shape) if shape else None
+                    ordered = [parts.pop(key), scale, *parts.values()]
+                    unpack = _flip_nibble_signs if format == "int4" else None
+                    name = module + roles.WEIGHT
+                    weights.append(DecodedTensor(name, ordered, format, block, check, unpack))
+                    break
+            else:
+                raise ValueError(f"{scale.path}: tensor {scale.name!r} has no quantized weight")
+        return weights
 
 
 class _Linear(Packing):
@@ -70,7 +104,7 @@ class _Linear(Packing):
         scheme, codes = self.layer.scheme, quantized.codes
         key, dtype = _CODES[scheme.format]
         if scheme.format == "int4":
-            codes = flip_nibble_signs(codes)
+            codes = _flip_nibble_signs(codes)
         if scheme.microscaling:
             scale = quantized.scale.view(np.uint8)
         else:
@@ -90,7 +124,7 @@ def _quantization_config(model: PlannedModel) -> dict[str, Any]:
     schemes |= {layer.module: layer.scheme for layer in model.layers}
     patterns = name_modules(schemes, model.renames)
     groups = [
-        _group(scheme, targets)
+        config_group(scheme, targets)
         for (scheme, _), targets in sorted(patterns.items(), key=lambda item: item[0][1])
         if scheme is not None
     ]
@@ -100,15 +134,10 @@ def _quantization_config(model: PlannedModel) -> dict[str, Any]:
         # and makes up random ones unless they are packed or that group is FP8. For FP8, it takes
         # codes times scales, or a weight with no scale as it is, which is right for these too.
         position = sum(scheme is not None and not are_experts for scheme, are_experts in patterns)
-        groups.insert(position, _group(SCHEMES["fp8"], ["re:(?!)experts"]))
+        groups.insert(position, config_group(SCHEMES["fp8"], ["re:(?!)experts"]))
     ignore = ["lm_head", *(f"re:{rule.pattern.pattern}" for rule in model.float_parts)]
-    config: dict[str, Any] = {
-        "quant_method": NAME,
-        "format": _FORMAT_NAMES[model.scheme.format, model.scheme.microscaling],
-        "quantization_status": "compressed",
-        "ignore": [*ignore, *patterns.get((None, False), ()), *patterns.get((None, True), ())],
-        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-    }
+    ignore += [*patterns.get((None, False), ()), *patterns.get((None, True), ())]
+    config = config_of(model.scheme, groups, ignore)
     if model.scheme in experts and model.scheme.group_size:
         config["group_size"] = model.scheme.group_size  # vllm-ascend looks here, or assumes 32.
     if model.unpack_at_load:
@@ -116,7 +145,20 @@ def _quantization_config(model: PlannedModel) -> dict[str, Any]:
     return config
 
 
-def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+def config_of(scheme: Scheme, groups: Iterable[Any], ignore: Iterable[str] = ()) -> dict[str, Any]:
+    """A `quantization_config`. Its groups may have other schemes than the one that it names."""
+    return {
+        "quant_method": NAME,
+        "format": _FORMAT_NAMES[scheme.format, scheme.microscaling],
+        "quantization_status": "compressed",
+        "ignore": list(ignore),
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+    }
+
+
+def config_group(
+    scheme: Scheme, targets: list[str], *, input_offset: bool = False
+) -> dict[str, Any]:
     def arguments(strategy: str, dynamic: bool = False, **extra: object) -> dict[str, object]:
         kind = "int" if scheme.is_integer else "float"
         common = {"num_bits": scheme.bits, "type": kind, "symmetric": True}
@@ -131,7 +173,7 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
         weights = arguments("group", group_size=columns) if columns else arguments("channel")
     activations = {
         None: None,
-        "static": arguments("tensor"),
+        "static": arguments("tensor", symmetric=not input_offset),
         "token": arguments("token", dynamic=True),
         "group": arguments("group", dynamic=True, group_size=columns),
     }
@@ -143,32 +185,9 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     }
 
 
-def take_weights(
-    source: str, settings: Mapping[str, Any], tensors: dict[str, Tensor]
-) -> list[DecodedTensor]:
-    """Take the parts of each quantized weight out of `tensors`."""
-    block = _check_settings(source, settings)
-    weights = []
-    suffix = ".weight_scale"
-    for module in [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]:
-        scale = tensors.pop(module + suffix)
-        for key in ("weight_g_idx", "weight_global_scale"):
-            if extra := tensors.get(f"{module}.{key}"):
-                raise ValueError(f"{extra.path}: lowcast cannot decode weights with {extra.name!r}")
-        for format, (key, dtype) in _CODES.items():
-            if (codes := tensors.get(f"{module}.{key}")) and codes.dtype == dtype:
-                keys = (key, "weight_shape", "weight_zero_point", "input_zero_point")
-                parts = {
-                    k: tensors.pop(f"{module}.{k}") for k in keys if f"{module}.{k}" in tensors
-                }
-                shape = parts.get("weight_shape") if format == "int4" else None
-                check = partial(_check_shape, codes, shape) if shape else None
-                ordered = [parts.pop(key), scale, *parts.values()]
-                weights.append(DecodedTensor(module + roles.WEIGHT, ordered, format, block, check))
-                break
-        else:
-            raise ValueError(f"{scale.path}: tensor {scale.name!r} has no quantized weight")
-    return weights
+def _flip_nibble_signs(packed: Array) -> Array:
+    """Turn pairs of int4 from two's complement to `q + 8`, or back, in place."""
+    return np.bitwise_xor(packed, np.uint8(0x88), out=packed)
 
 
 def _check_settings(source: str, settings: Mapping[str, Any]) -> tuple[int, int] | None:

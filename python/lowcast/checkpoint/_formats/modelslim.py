@@ -1,6 +1,6 @@
 """The format of Ascend's ModelSlim, which vllm-ascend loads."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,12 @@ import lowcast
 from lowcast._files.activation_scales import InputScales
 from lowcast._files.safetensors import DTYPES, Spec, Tensor
 from lowcast._models.roles import WEIGHT
-from lowcast.checkpoint._formats.format import Format
-from lowcast.checkpoint._jobs import Job, Packing, Quantize, nonzero_scale, refusal
+from lowcast.checkpoint._formats.format import Outputs, Packing, WritableFormat, nonzero_scale
 from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._streamed import FLOAT32, Array, DecodedTensor, DType
 
-DESCRIPTION_FILE = "quant_model_description.json"
-
+_DESCRIPTION_FILE = "quant_model_description.json"
 _FLOAT, _DYNAMIC, _STATIC = "FLOAT", "W8A8_DYNAMIC", "W8A8"
 # By the number format and the activations.
 _LABELS: dict[tuple[str, str | None], str] = {
@@ -31,8 +29,10 @@ _PARTS = {
 }
 
 
-class ModelSlim(Format):
+class ModelSlim(WritableFormat):
     name = "ascend"
+    title = "ModelSlim"
+    settings_file = _DESCRIPTION_FILE
     shard_stem = "quant_model_weights"
     loaders = default_loaders = ("vllm-ascend",)
     splits_float_experts = True
@@ -52,13 +52,9 @@ class ModelSlim(Format):
         return _DynamicLinear(layer) if scales is None else _StaticLinear(layer, scales)
 
     def describe(
-        self, model: PlannedModel, jobs: Iterable[Job], config: dict[str, Any]
+        self, model: PlannedModel, outputs: Outputs, config: dict[str, Any]
     ) -> dict[str, Any]:
-        labels = {
-            name: _label(job.scheme) if isinstance(job, Quantize) else _FLOAT
-            for job in jobs
-            for name in job.outputs()
-        }
+        labels = {name: _label(scheme) if scheme else _FLOAT for name, scheme in outputs}
         if not any(name.endswith("lm_head.weight") for name in labels):
             # A tied head is looked up too. In a model of several parts, it has a prefix.
             wrapped = any(name.startswith("language_model.") for name in labels)
@@ -66,7 +62,28 @@ class ModelSlim(Format):
             if wrapped:
                 labels["language_model.lm_head.weight"] = _FLOAT
         head = {"version": "1.0.0", "model_quant_type": _label(model.scheme), "group_size": 0}
-        return {DESCRIPTION_FILE: head | {"metadata": {}, "optional": {}} | labels}
+        return {_DESCRIPTION_FILE: head | {"metadata": {}, "optional": {}} | labels}
+
+    def take_weights(
+        self, source: str, settings: Mapping[str, Any], tensors: dict[str, Tensor]
+    ) -> list[DecodedTensor]:
+        weights = []
+        for name in [name for name in tensors if name.endswith(WEIGHT)]:
+            label, module = settings.get(name, _FLOAT), name.removesuffix(WEIGHT)
+            if label == _FLOAT:
+                continue
+            if label not in _LABELS.values() or tensors[name].dtype != np.int8:
+                raise ValueError(
+                    f"{source}: tensor {name!r} is {tensors[name].dtype.name} labelled {label!r}; "
+                    f"lowcast decodes int8 labelled {_DYNAMIC} or {_STATIC}"
+                )
+            if missing := [key for key in _PARTS[label] if f"{module}.{key}" not in tensors]:
+                raise ValueError(f"{source}: tensor '{module}.{missing[0]}' is missing")
+            keys = ("weight", *_PARTS[label], *_PARTS[_DYNAMIC])
+            parts = {key: part for key in keys if (part := tensors.pop(f"{module}.{key}", None))}
+            adjust = partial(_weight_scale, parts.get("weight_offset"), parts.get("input_scale"))
+            weights.append(DecodedTensor(name, list(parts.values()), "int8", adjust=adjust))
+        return weights
 
 
 def _label(scheme: Scheme) -> str:
@@ -96,7 +113,7 @@ class _StaticLinear(Packing):
         super().__init__(layer)
         weight, bias = layer.weight, layer.bias
         if bias is not None and bias.shape != (weight.rows,):
-            raise refusal(weight, f"has {weight.rows} rows, but a bias of {list(bias.shape)}")
+            raise weight.refusal(f"has {weight.rows} rows, but a bias of {list(bias.shape)}")
         self._input = input_scales
 
     def specs(self) -> dict[str, Spec]:
@@ -119,8 +136,7 @@ class _StaticLinear(Packing):
                 bias / scale - self._input.offset * codes.sum(1, np.int32).astype(float)
             )
         if not (np.isfinite(scale).all() and (np.abs(shift) < 2**31).all()):
-            raise refusal(
-                layer.weight,
+            raise layer.weight.refusal(
                 f"has a bias that int32 cannot hold at the input scale {self._input.scale:.3g}; "
                 f"--ignore {layer.module} leaves the layer in float",
             )
@@ -133,29 +149,6 @@ class _StaticLinear(Packing):
             "input_scale": np.array([self._input.scale], FLOAT32),
             "input_offset": np.array([self._input.offset], FLOAT32),
         }
-
-
-def take_weights(
-    source: str, labels: Mapping[str, Any], tensors: dict[str, Tensor]
-) -> list[DecodedTensor]:
-    """Take the parts of each quantized weight out of `tensors`."""
-    weights = []
-    for name in [name for name in tensors if name.endswith(WEIGHT)]:
-        label, module = labels.get(name, _FLOAT), name.removesuffix(WEIGHT)
-        if label == _FLOAT:
-            continue
-        if label not in _LABELS.values() or tensors[name].dtype != np.int8:
-            raise ValueError(
-                f"{source}: tensor {name!r} is {tensors[name].dtype.name} labelled {label!r}; "
-                f"lowcast decodes int8 labelled {_DYNAMIC} or {_STATIC}"
-            )
-        if missing := [key for key in _PARTS[label] if f"{module}.{key}" not in tensors]:
-            raise ValueError(f"{source}: tensor '{module}.{missing[0]}' is missing")
-        keys = ("weight", *_PARTS[label], *_PARTS[_DYNAMIC])
-        parts = {key: part for key in keys if (part := tensors.pop(f"{module}.{key}", None))}
-        adjust = partial(_weight_scale, parts.get("weight_offset"), parts.get("input_scale"))
-        weights.append(DecodedTensor(name, list(parts.values()), "int8", adjust=adjust))
-    return weights
 
 
 def _weight_scale(

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 import transformers
 
-from lowcast._files import bounded_json, hub
-from lowcast._files.model_folder import CONFIG_FILE, HUB_ID, LocalFolder, ModelFolder
+from lowcast._files import bounded_json
+from lowcast._files.model_files import locate
+from lowcast._files.model_folder import CONFIG_FILE
 from lowcast.checkpoint._explain import explained
 
 
@@ -25,7 +26,10 @@ class Pretrained:
 
     def __init__(self, source: str, revision: str | None) -> None:
         self._source = source
-        self.folder = _open_folder(source, revision)
+        folder = locate(source, revision)
+        if isinstance(folder, Path):
+            raise ValueError(f"{source}: give the model's folder or its hub id, not a file")
+        self.folder = folder
         if CONFIG_FILE not in self.folder.files:
             raise FileNotFoundError(f"{source}: the model has no {CONFIG_FILE}")
         self.path = self.folder.fetch(CONFIG_FILE).parent
@@ -94,18 +98,3 @@ def _model_class(config: Any) -> Any:
         return named
     base = transformers.MODEL_MAPPING[type(config)]
     return base[0] if isinstance(base, tuple | list) else base
-
-
-def _open_folder(source: str, revision: str | None) -> ModelFolder:
-    path = Path(source)
-    if not source or revision == "":
-        raise ValueError(f"the {'revision' if source else 'model'} is an empty string")
-    if path.is_dir():
-        if revision is not None:
-            raise ValueError(f"{source}: --revision is for a hub id, and this is a folder")
-        return LocalFolder(path)
-    if path.exists():
-        raise ValueError(f"{source}: give the model's folder or its hub id, not a file")
-    if not HUB_ID.fullmatch(source):
-        raise FileNotFoundError(f"{source}: no such folder, and not a hub id")
-    return hub.open_folder(source, revision)

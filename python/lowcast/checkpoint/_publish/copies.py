@@ -13,17 +13,17 @@ from pathlib import Path
 from lowcast._files import bounded_json, git_lfs, safetensors
 from lowcast._files.atomic_write import atomic_write
 from lowcast._files.model_folder import CONFIG_FILE, ModelFolder, is_hidden
-from lowcast.checkpoint._formats import modelslim
+from lowcast.checkpoint._formats import SETTINGS_FILES, SHARD_STEMS
 from lowcast.checkpoint._local_paths import without_local_paths
 from lowcast.checkpoint._publish import needed_files
 
 CARD_FILE = "README.md"
 
 _MAX_CARD_BYTES = 5_000_000
-_REWRITTEN = (CONFIG_FILE, modelslim.DESCRIPTION_FILE, CARD_FILE)
+_REWRITTEN = (CONFIG_FILE, *SETTINGS_FILES, CARD_FILE)
 # A loader would take these for the output's own weights, or for their description.
 _OWN_WEIGHTS = re.compile(
-    r"(model|quant_model_weights)(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    rf"({'|'.join(SHARD_STEMS)})(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(hf_quant|quant|quantize|quantization)_config\.json"
 )
 _OTHER_WEIGHTS = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?|recipe\.yaml")

@@ -8,7 +8,9 @@ from typing import Any
 import yaml
 
 from lowcast._files.model_folder import HUB_ID
+from lowcast.checkpoint._formats import FORMATS
 from lowcast.checkpoint._local_paths import text_without_local_paths
+from lowcast.checkpoint._schemes import SCHEMES
 
 TAG = "lowcast"
 HISTORY_HEADING = "How it was made"
@@ -22,8 +24,9 @@ _KEPT_KEYS = re.compile(
     r"licen[cs]e\w*|language|datasets|pipeline_tag|library_name|extra_gated_\w+"
 )
 _STORAGE_TAG = re.compile(
-    r"(?i)(mx|nv)?(b?f(loat|p)?|int)\d+|w\d+a\d+.*|fp8.*|\d+-?bits?|quant.*|compressed-tensors|ascend"
+    r"(?i)(mx|nv)?(b?f(loat|p)?|int)\d+|w\d+a\d+.*|fp8.*|\d+-?bits?|quant.*"
     r"|gguf|awq|gptq|onnx|openvino|coreml|mlx|tf|jax|transformers\.js|model-index|mteb|.*leaderboard"
+    rf"|{'|'.join(map(re.escape, (*FORMATS, *SCHEMES)))}"
 )
 _CREDIT_HEADING = re.compile(
     r"(?i)licen[cs]|\bcit(e|ing|ation)|bibtex|credit|acknowledg|author|attribution|copyright"

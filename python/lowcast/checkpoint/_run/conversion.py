@@ -15,6 +15,7 @@ from lowcast._files.atomic_write import atomic_write
 from lowcast._files.model_files import ModelFiles, open_model, read_folder
 from lowcast._files.model_folder import CONFIG_FILE
 from lowcast._ops.sqnr import sqnr_db
+from lowcast.checkpoint._formats import SHARD_STEMS
 from lowcast.checkpoint._local_paths import keys_with_local_paths
 from lowcast.checkpoint._plan import Plan
 from lowcast.checkpoint._progress import OnProgress, start_progress
@@ -57,7 +58,9 @@ class Conversion:
         lowcast.active_target(), lowcast.get_num_threads()  # A bad variable fails here, early.
         folders = [Path(self.src)] if self.src and Path(self.src).exists() else []
         self.destination.check([*folders, *self.inputs])
-        work = self._plan(open_model(self.src, revision=self.revision, download=False))
+        work = self._plan(
+            open_model(self.src, revision=self.revision, download=False, stems=SHARD_STEMS)
+        )
         folder, copies = work.copies.folder, work.copies
         self.destination.check_contents(copies.copied)
         is_quantized = work.plan.source.quantization is not None
@@ -70,7 +73,7 @@ class Conversion:
         if folder.remote:
             del work  # Two plans of a large model would double the memory.
             copies.fetch(quantized_source=is_quantized)
-            work = self._plan(read_folder(folder))
+            work = self._plan(read_folder(folder, stems=SHARD_STEMS))
         self.destination.check([folder.fetch(CONFIG_FILE).parent, *folder.fetched.values()])
         self.check_weights(work.plan.source)
 
