@@ -6,10 +6,9 @@
 import argparse
 import statistics
 from collections.abc import Iterable
-from contextlib import ExitStack
 
 from rich.filesize import decimal as size
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import MofNCompleteColumn
 from rich.table import Table
 
 from lowcast import checkpoint
@@ -74,19 +73,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     options = {name: value for name, value in vars(arguments).items() if name != "run"}
-    console = terminal.console(stderr=True)
-    columns = ("Calibrating", BarColumn(), MofNCompleteColumn(), "tokens", TimeRemainingColumn())
-    bar = Progress(*columns, console=console, transient=True)
-    with ExitStack() as stack:
-
-        def show_progress(done: int, total: int) -> None:
-            if not bar.task_ids:  # Not before now, as loading draws bars of its own.
-                stack.enter_context(bar).add_task("", total=total)
-            bar.update(bar.task_ids[0], completed=done)
-
-        report = checkpoint.calibrate(
-            **options, on_progress=show_progress if console.is_terminal else None
-        )
+    with terminal.progress_bar("Calibrating", MofNCompleteColumn(), "tokens") as bar:
+        report = checkpoint.calibrate(**options, on_progress=bar)
     _show(arguments, report)
 
 

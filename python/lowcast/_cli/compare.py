@@ -2,9 +2,8 @@
 
 import argparse
 import json
-from contextlib import ExitStack
 
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+from rich.progress import TaskProgressColumn
 
 from lowcast import checkpoint
 from lowcast._cli import compare_report, conversion, terminal
@@ -27,22 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    console = terminal.console(stderr=True)
-    columns = ("Quantizing", BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    with ExitStack() as stack:
-
-        def show_progress(done: int, total: int) -> None:
-            if not bar.task_ids:  # Not before now, as a download draws bars of its own.
-                stack.enter_context(bar).add_task("", total=total)
-            bar.update(bar.task_ids[0], completed=done)
-
+    with terminal.progress_bar("Quantizing", TaskProgressColumn()) as bar:
         comparison = checkpoint.compare(
             arguments.source,
             group_size=arguments.group_size,
             revision=arguments.revision,
             plot=arguments.plot,
-            on_progress=show_progress,
+            on_progress=bar,
         )
     if arguments.json:
         print(json.dumps(comparison.to_dict(), indent=2, allow_nan=False))

@@ -4,19 +4,14 @@ import argparse
 import json
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 
 from rich.filesize import decimal as size
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    Progress,
-    TimeRemainingColumn,
-    TransferSpeedColumn,
-)
+from rich.progress import DownloadColumn, TransferSpeedColumn
 
 from lowcast._cli import conversion_report, terminal
 from lowcast.checkpoint import Report
+from lowcast.checkpoint._progress import OnProgress
+from lowcast.checkpoint._schemes import GROUPED_SCHEMES
 
 _SECONDS_PER_LOG_LINE = 10
 
@@ -26,7 +21,7 @@ def add_group_size(parser: argparse.ArgumentParser) -> None:
         "--group-size",
         type=int,
         metavar="N",
-        help="for w4a16, the columns that share a scale "
+        help=f"for {GROUPED_SCHEMES}, the columns that share a scale "
         "(default: the largest of 128, 64 and 32 that fits the model)",
     )
 
@@ -66,7 +61,7 @@ def run(convert: Callable[..., Report], arguments: argparse.Namespace) -> None:
         if not (arguments.json and arguments.dry_run):
             conversion_report.show_plan(console, plan)
 
-    with ExitStack() as stack:
+    with terminal.progress_bar("Converting", DownloadColumn(), TransferSpeedColumn()) as bar:
         report = convert(
             arguments.source,
             arguments.destination,
@@ -75,7 +70,7 @@ def run(convert: Callable[..., Report], arguments: argparse.Namespace) -> None:
             force=arguments.force,
             dry_run=arguments.dry_run,
             on_plan=show_plan,
-            on_progress=_Progress(stack),
+            on_progress=bar or _log_lines(),
         )
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2, allow_nan=False))
@@ -83,24 +78,14 @@ def run(convert: Callable[..., Report], arguments: argparse.Namespace) -> None:
         conversion_report.show_result(console, report)
 
 
-class _Progress:
-    """A bar on a terminal, and a line now and then in a log."""
+def _log_lines() -> OnProgress:
+    """In place of a bar, a line now and then."""
+    console, logged = terminal.console(stderr=True), time.monotonic()
 
-    def __init__(self, stack: ExitStack) -> None:
-        self._stack = stack
-        self._console = terminal.console(stderr=True)
-        self._bar: Progress | None = None
-        self._logged = time.monotonic()
+    def log(done: int, total: int) -> None:
+        nonlocal logged
+        if time.monotonic() - logged >= _SECONDS_PER_LOG_LINE:
+            logged = time.monotonic()
+            console.print(f"Converted {size(done)} of {size(total)}")
 
-    def __call__(self, done: int, total: int) -> None:
-        if not self._console.is_terminal:
-            if time.monotonic() - self._logged >= _SECONDS_PER_LOG_LINE:
-                self._logged = time.monotonic()
-                self._console.print(f"Converted {size(done)} of {size(total)}")
-        elif self._bar is None:
-            # Not before now, as a download draws bars of its own.
-            columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
-            self._bar = Progress("Converting", *columns, console=self._console, transient=True)
-            self._stack.enter_context(self._bar).add_task("", total=total, completed=done)
-        else:
-            self._bar.update(self._bar.task_ids[0], completed=done)
+    return log

@@ -1,30 +1,14 @@
 """Run five operators on generated data with outliers, and show what each did."""
 
 import argparse
-import tempfile
-from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-from rich.filesize import decimal as size
 from rich.padding import Padding
-from rich.table import Table
 
 import lowcast
 from lowcast._cli import terminal
-from lowcast._ops.sqnr import sqnr_db
+from lowcast._demo.sections import sections
 
 SUMMARY = "run five operators on generated data"
-
-_TOKENS, _CHANNELS = 512, 1024
-_OUTLIER_CHANNELS, _OUTLIER_FACTOR = 4, 40
-
-
-class Section(NamedTuple):
-    title: str
-    text: str
-    table: Table
 
 
 def run(_: argparse.Namespace) -> None:
@@ -34,149 +18,12 @@ def run(_: argparse.Namespace) -> None:
         f"lowcast {lowcast.__version__}, {lowcast.active_target()}, {threads}", style="bold"
     )
     console.print("Errors are given as SQNR in dB: higher is better, and 6 dB is worth one bit.")
-    steps = (_quantize, _dynamic_quant, _grouped_quant_max, _ifmr, _adaptive_avg_pool2d)
-    for number, step in enumerate(steps, 1):
-        section = step(np.random.default_rng(number))
+    for number, section in enumerate(sections(), 1):
+        results = section.results
+        table = terminal.table(results.text_columns, results.number_columns)
+        for row in results.rows:
+            table.add_row(*(x if isinstance(x, str) else terminal.decibels(x) for x in row))
         console.print(f"\n{number}. {section.title}", style="bold cyan")
         console.print(Padding.indent(section.text, 3))
-        console.print(Padding(section.table, (1, 0, 0, 3), expand=False))
+        console.print(Padding(table, (1, 0, 0, 3), expand=False))
     console.print("\nNow try a real model: lowcast compare distilbert/distilgpt2")
-
-
-def _quantize(rng: np.random.Generator) -> Section:
-    weight = rng.standard_normal((_CHANNELS, _CHANNELS), np.float32)
-    weight[:_OUTLIER_CHANNELS] *= _OUTLIER_FACTOR
-    scales = np.abs(weight).max(axis=1) / lowcast.format_info("int8").max
-    table = terminal.table(["int8 scales", "qscheme"], ["File size", "SQNR"])
-    for label, quantized in {
-        "one in all": lowcast.quantize(weight, "int8", scales.max()),
-        "one per row": lowcast.quantize(weight, "int8", scales, axis=0),
-    }.items():
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "weight.safetensors")
-            quantized.save(path)
-            loaded = lowcast.QuantizedTensor.load(path)
-            table.add_row(label, loaded.qscheme, size(path.stat().st_size), _sqnr(weight, loaded))
-    text = (
-        f"A weight matrix of {size(weight.nbytes)}, in which {_OUTLIER_CHANNELS} rows are "
-        f"{_OUTLIER_FACTOR} times the rest, is quantized, saved as safetensors and loaded again."
-    )
-    return Section("quantize and QuantizedTensor", text, table)
-
-
-def _dynamic_quant(rng: np.random.Generator) -> Section:
-    activations = rng.standard_normal((_TOKENS, _CHANNELS), np.float32)
-    activations[:, :_OUTLIER_CHANNELS] *= _OUTLIER_FACTOR
-    smooth = 1 / np.abs(activations).max(axis=0)
-    table = terminal.table(["Format"], ["Size", "Per tensor", "Per token", "Per token, smoothed"])
-    for format in ("int8", "float8_e4m3fn", "float8_e5m2", "hifloat8", "int4"):
-        per_token = lowcast.dynamic_quant(activations, format)
-        smoothed = lowcast.dynamic_quant(activations, format, smooth_scales=smooth)
-        table.add_row(
-            format,
-            size(per_token.nbytes),
-            _sqnr(activations, lowcast.dynamic_quant(activations, format, mode="pertensor")),
-            _sqnr(activations, per_token),
-            _sqnr_of_values(activations, smoothed.dequantize() / smooth),
-        )
-    text = (
-        f"Finds the scales of {_TOKENS} tokens as it goes. {_OUTLIER_CHANNELS} of their "
-        f"{_CHANNELS} channels are {_OUTLIER_FACTOR} times the rest. Integers suffer from that, "
-        "unless smoothing evens the channels out."
-    )
-    return Section("dynamic_quant", text, table)
-
-
-def _grouped_quant_max(rng: np.random.Generator) -> Section:
-    format = "float8_e4m3fn"
-    counts, spreads = [200, 0, 184, 128], np.array([0.001, 1, 1, 500], np.float32)
-    ends = np.cumsum(counts)
-    tokens = rng.standard_normal((ends[-1], _CHANNELS), np.float32)
-    tokens *= np.repeat(spreads, counts)[:, None]
-
-    unit = np.ones(len(counts), np.float32)
-    first_codes, amax = lowcast.grouped_quant_max(tokens, unit, ends, format)
-    scale = np.divide(lowcast.format_info(format).max, amax, out=unit.copy(), where=amax > 0)
-    second_codes, _ = lowcast.grouped_quant_max(tokens, scale, ends, format)
-
-    table = terminal.table(["Expert"], ["Tokens", "amax", "SQNR, scale 1", "Next scale", "SQNR"])
-    for expert, (count, end) in enumerate(zip(counts, ends, strict=True)):
-        rows = slice(end - count, end)
-        first = lowcast.decode(first_codes[rows], format)
-        second = lowcast.decode(second_codes[rows], format) / scale[expert]
-        table.add_row(
-            str(expert),
-            str(count),
-            f"{amax[expert]:.4g}",
-            _sqnr_of_values(tokens[rows], first) if count else "-",
-            f"{scale[expert]:.5g}",
-            _sqnr_of_values(tokens[rows], second) if count else "-",
-        )
-    text = (
-        f"Casts each expert's tokens to {format} and finds their largest magnitude (amax) in the "
-        "same pass. That gives the next step a scale that fits."
-    )
-    return Section("grouped_quant_max", text, table)
-
-
-def _ifmr(rng: np.random.Generator) -> Section:
-    data = rng.laplace(size=_TOKENS * _CHANNELS).astype(np.float32)
-    data[:_OUTLIER_CHANNELS] = _OUTLIER_FACTOR
-    table = terminal.table(["Format"], ["Full range", "SQNR", "IFMR's range", "SQNR"])
-    for format in ("int8", "int4"):
-        info = lowcast.format_info(format)
-        full = lowcast.dynamic_quant(data, format, mode="pertensor")
-        scale, _ = lowcast.ifmr(
-            data,
-            min_percentile=0.9999,
-            max_percentile=0.9999,
-            search_start=0.5,
-            search_end=5,
-            search_step=0.05,
-            with_offset=False,
-            bits=info.bits,
-        )
-        table.add_row(
-            format,
-            f"{full.scale[0] * info.max:.1f}",
-            _sqnr(data, full),
-            f"{scale[0] * info.max:.1f}",
-            _sqnr(data, lowcast.quantize(data, format, scale)),
-        )
-    text = (
-        f"Searches for the clipping range with the least error. Among {data.size:,} values, "
-        f"{_OUTLIER_CHANNELS} outliers stretch the range; the fewer the bits, the more it pays "
-        "to clip them."
-    )
-    return Section("ifmr", text, table)
-
-
-def _adaptive_avg_pool2d(rng: np.random.Generator) -> Section:
-    features = np.maximum(rng.standard_normal((1, 64, 56, 56), np.float32), 0)
-    features[:, :_OUTLIER_CHANNELS] *= _OUTLIER_FACTOR
-    scales = features.max(axis=(0, 2, 3)) / lowcast.format_info("uint8").max
-    quantized = lowcast.quantize(features, "uint8", scales, axis=1)
-    table = terminal.table(["Output"], ["Peak from floats", "Peak from codes", "SQNR"])
-    for output_size in ((24, 24), (7, 7), (1, 1)):
-        pooled = lowcast.adaptive_avg_pool2d(features, output_size)
-        pooled_codes = lowcast.adaptive_avg_pool2d(quantized, output_size)
-        table.add_row(
-            str(list(pooled.shape)),
-            f"{pooled.max():.2f}",
-            f"{pooled_codes.dequantize().max():.2f}",
-            _sqnr(pooled, pooled_codes),
-        )
-    text = (
-        f"Pools a {list(features.shape)} feature map as floats, and again on its uint8 codes, "
-        "which keep their per-channel scales. The error is between the two."
-    )
-    return Section("adaptive_avg_pool2d", text, table)
-
-
-def _sqnr(exact: NDArray[np.float32], quantized: lowcast.QuantizedTensor) -> str:
-    return terminal.decibels(sqnr_db(*lowcast.squared_error(exact, quantized)))
-
-
-def _sqnr_of_values(exact: NDArray[np.float32], values: NDArray[np.float32]) -> str:
-    signal, noise = (float(np.square(x, dtype=np.float64).sum()) for x in (exact, exact - values))
-    return terminal.decibels(sqnr_db(signal, noise))

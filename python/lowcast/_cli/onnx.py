@@ -34,11 +34,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _lower(arguments: argparse.Namespace) -> None:
-    from lowcast.onnx._files import load_structure, save
-    from lowcast.onnx._lower import lower_model
+    from lowcast.onnx._commands import lower_file
 
-    lowered = lower_model(load_structure(arguments.source))
-    data_path = save(lowered.model, arguments.source, arguments.target)
+    lowered, data_path = lower_file(arguments.source, arguments.target)
     written = f"{arguments.target} and {data_path}" if data_path else arguments.target
     _say(f"Lowered {terminal.counted(lowered.node_count, 'NPU node')}, and wrote {written}.")
     if lowered.opset_note:
@@ -46,27 +44,26 @@ def _lower(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    from lowcast.onnx._files import load_structure
-    from lowcast.onnx._inspect import inspect_model
+    from lowcast.onnx._commands import inspect_file
 
-    findings = list(inspect_model(load_structure(arguments.model)))
-    if not findings:
+    nodes = inspect_file(arguments.model)
+    if not nodes:
         _say(f"{arguments.model} has no NPU nodes.")
         return
     table = terminal.table(["Node", "Type", "Runs", "Lowers"])
-    for finding in findings:
-        answers = ("yes" if can else "no" for can in (finding.runs, finding.lowers))
-        table.add_row(*map(terminal.printable, (finding.name, finding.op_type)), *answers)
+    for node in nodes:
+        answers = ("yes" if can else "no" for can in (node.runs, node.lowers))
+        table.add_row(*map(terminal.printable, (node.name, node.op_type)), *answers)
     terminal.console().print(table)
 
     print()
-    for finding in findings:
-        for note in finding.notes:
-            _say(f"{finding.name}: {note}.")
+    for node in nodes:
+        for note in node.notes:
+            _say(f"{node.name}: {note}.")
     _say(
-        f"{terminal.counted(len(findings), 'NPU node')}: "
-        f"{sum(finding.runs for finding in findings)} can be run, "
-        f"{sum(finding.lowers for finding in findings)} can be lowered."
+        f"{terminal.counted(len(nodes), 'NPU node')}: "
+        f"{sum(node.runs for node in nodes)} can be run, "
+        f"{sum(node.lowers for node in nodes)} can be lowered."
     )
     try:
         library_path()

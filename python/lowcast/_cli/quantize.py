@@ -5,22 +5,26 @@ from functools import partial
 
 from lowcast import checkpoint
 from lowcast._cli import conversion
+from lowcast.checkpoint._formats import DEFAULT_FORMAT, FORMATS
 from lowcast.checkpoint._options import LOADERS
-from lowcast.checkpoint._formats import FORMATS
-from lowcast.checkpoint._schemes import SCHEMES
+from lowcast.checkpoint._schemes import SCHEMES, STATIC_SCHEMES
 
 SUMMARY = "quantize a checkpoint for transformers, vLLM or vllm-ascend"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    usual_loaders = "; ".join(
+        f"{' and '.join(each.default_loaders)} for {name}" for name, each in FORMATS.items()
+    )
     parser.add_argument(
         "--scheme", required=True, choices=SCHEMES, metavar="S", help=", ".join(SCHEMES)
     )
     parser.add_argument(
         "--format",
         choices=FORMATS,
-        default=next(iter(FORMATS)),
-        help="ascend is ModelSlim's, for w8a8 and w8a8-static (default: %(default)s)",
+        default=DEFAULT_FORMAT,
+        help="; ".join(f"{name} has {each.held_schemes}" for name, each in FORMATS.items())
+        + " (default: %(default)s)",
     )
     parser.add_argument(
         "--for",
@@ -28,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=LOADERS,
         metavar="LOADER",
         help=f"the only program that must load it rightly: {', '.join(LOADERS)} "
-        "(default: transformers and vllm, or vllm-ascend for --format ascend)",
+        f"(default: {usual_loaders})",
     )
     conversion.add_group_size(parser)
     parser.add_argument(
@@ -40,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "or re: and a regular expression; may be repeated",
     )
     parser.add_argument(
-        "--calibration", metavar="FILE", help="for w8a8-static, the output of `lowcast calibrate`"
+        "--calibration",
+        metavar="FILE",
+        help=f"for {STATIC_SCHEMES}, the output of `lowcast calibrate`",
     )
     conversion.add_arguments(parser)
 

@@ -9,7 +9,7 @@ from lowcast._files.activation_scales import ActivationScales
 from lowcast.checkpoint._arguments import AnyPath, choice, one_or_many
 from lowcast.checkpoint._formats import FORMATS
 from lowcast.checkpoint._formats.format import WritableFormat
-from lowcast.checkpoint._schemes import SCHEMES, Scheme, find_scheme
+from lowcast.checkpoint._schemes import STATIC_SCHEMES, Scheme, find_scheme
 
 # lowcast reads every format, so no limit of another loader applies.
 OWN_LOADER = "lowcast"
@@ -46,15 +46,13 @@ def read_options(
     found = find_scheme(scheme, group_size)
     writer = FORMATS[choice("format", format, FORMATS)]
     if not writer.holds(found):
-        held = " and ".join(name for name, each in SCHEMES.items() if writer.holds(each))
-        raise ValueError(f"the format {writer.name} has {held}, not {found.name}")
+        raise ValueError(f"the format {writer.name} has {writer.held_schemes}, not {found.name}")
     if found.activations == "static" and calibration is None:
         raise ValueError(
             f"{found.name} needs --calibration: the file that `lowcast calibrate` writes"
         )
     if found.activations != "static" and calibration is not None:
-        static = " or ".join(name for name, each in SCHEMES.items() if each.activations == "static")
-        raise ValueError(f"a calibration file is for the scheme {static}, not {found.name}")
+        raise ValueError(f"a calibration file is for the scheme {STATIC_SCHEMES}, not {found.name}")
     if loader is not None:
         loader = choice("loader", loader, LOADERS)
         if loader not in (*writer.loaders, OWN_LOADER):

@@ -89,14 +89,17 @@ SCHEMES = {
     )
 }
 
+# For messages: those that take a group size, and those that take a calibration file.
+GROUPED_SCHEMES = " or ".join(name for name, each in SCHEMES.items() if each.group_sizes)
+STATIC_SCHEMES = " or ".join(name for name, each in SCHEMES.items() if each.activations == "static")
+
 
 def find_scheme(name: str, group_size: int | None = None) -> Scheme:
     scheme = SCHEMES[choice("scheme", name, SCHEMES)]
     if group_size is None:
         return scheme
     if not scheme.group_sizes:
-        grouped = " or ".join(each.name for each in SCHEMES.values() if each.group_sizes)
-        raise ValueError(f"a group size is for the scheme {grouped}, not {scheme.name}")
+        raise ValueError(f"a group size is for the scheme {GROUPED_SCHEMES}, not {scheme.name}")
     if not isinstance(group_size, int | np.integer) or group_size <= 0 or group_size % _LEAST_GROUP:
         raise ValueError(
             f"the group size must be a positive multiple of {_LEAST_GROUP}, got {group_size!r}"

@@ -34,26 +34,26 @@ def inspect_model(model: ModelProto) -> Iterator[NodeSupport]:
 
 
 def _inspect(proto: NodeProto, values: Mapping[str, Value], opset: int | None) -> NodeSupport:
-    finding = NodeSupport(proto.op_type, proto.name or "".join(proto.output[:1]))
+    support = NodeSupport(proto.op_type, proto.name or "".join(proto.output[:1]))
     try:
         node = read_node(proto, values)
     except ValueError as error:
-        finding.notes.append(str(error))
-        return finding
+        support.notes.append(str(error))
+        return support
 
     schema = SCHEMAS[node.op_type]
     if warning := ascend_warning(node.op_type, node.attributes):
-        finding.notes.append(warning)
-    finding.notes += [
+        support.notes.append(warning)
+    support.notes += [
         f"the attribute {attribute.name} is unknown, and is ignored"
         for attribute in proto.attribute
         if attribute.name not in schema.attributes
     ]
 
     usual = AscendType.float16 if node.op_type == "NPUAntiQuant" else AscendType.int8
-    finding.runs = "x" not in node.inputs or bool(node.inputs["x"].shape) or node.result == usual
-    if not finding.runs:
-        finding.notes.append(
+    support.runs = "x" not in node.inputs or bool(node.inputs["x"].shape) or node.result == usual
+    if not support.runs:
+        support.notes.append(
             f"to give {node.result.name}, the library needs a rank of 1 or more for x in value_info"
         )
 
@@ -62,9 +62,9 @@ def _inspect(proto: NodeProto, values: Mapping[str, Value], opset: int | None) -
         check_declared_outputs(proto, node, values)
         standard_form(proto, node, max(version, opset or 0), Names())
     except ValueError as error:
-        finding.notes.append(str(error))
-        return finding
-    finding.lowers = True
+        support.notes.append(str(error))
+        return support
+    support.lowers = True
     if opset is not None and opset < version:
-        finding.notes.append(f"lowering raises the opset from {opset} to {version}, for {reason}")
-    return finding
+        support.notes.append(f"lowering raises the opset from {opset} to {version}, for {reason}")
+    return support

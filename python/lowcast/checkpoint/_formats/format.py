@@ -9,7 +9,7 @@ import numpy as np
 import lowcast
 from lowcast._files.safetensors import Spec, Tensor
 from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
-from lowcast.checkpoint._schemes import Scheme
+from lowcast.checkpoint._schemes import SCHEMES, Scheme
 from lowcast.checkpoint._streamed import Array, DecodedTensor, DType
 
 # Each tensor of an output by its name, with its layer's scheme if that is quantized.
@@ -76,6 +76,12 @@ class WritableFormat(Format):
         self, model: PlannedModel, outputs: Outputs, config: dict[str, Any]
     ) -> dict[str, Any]:
         """Adds what loaders need to `config`, and returns any other JSON files by their names."""
+
+    @property
+    def held_schemes(self) -> str:
+        """For messages."""
+        held = [name for name, scheme in SCHEMES.items() if self.holds(scheme)]
+        return "every scheme" if len(held) == len(SCHEMES) else " and ".join(held)
 
     def loaded_dtype(self, dtype: DType) -> DType:
         """The type in which its loaders run a model that is stored as `dtype`."""

@@ -1,0 +1,1 @@
+"""What `lowcast demo` shows."""
