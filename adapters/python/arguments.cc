@@ -59,6 +59,10 @@ double Arguments::number(const char* name, nb::handle value) const {
   return result;
 }
 
+float Arguments::single(const char* name, nb::handle value) const {
+  return static_cast<float>(number(name, value));
+}
+
 Dims Arguments::dims(const char* name, nb::handle value) const {
   const Py_ssize_t length = PyObject_Length(value.ptr());
   if (length < 0) {
@@ -153,11 +157,11 @@ TensorView Arguments::codes(const char* name, nb::handle array, Format format) {
   return view_of(name, array, info, expected.storage);
 }
 
-Quantization Arguments::quantization(nb::handle parts) {
-  const nb::object axis = parts[3];
-  const nb::object block = parts[4];
-  Quantization result{format(parts[0]), input("scale", parts[1]),
-                      optional_input("zero_point", parts[2])};
+Quantization Arguments::quantization(nb::handle described) {
+  const nb::object axis = described[3];
+  const nb::object block = described[4];
+  Quantization result{format(described[0]), input("scale", described[1]),
+                      optional_input("zero_point", described[2])};
   if (!axis.is_none() && !block.is_none()) {
     fail("give axis or block, not both: they are " + shown(axis) + " and " + shown(block));
   }
@@ -166,8 +170,8 @@ Quantization Arguments::quantization(nb::handle parts) {
   return result;
 }
 
-QuantizedView Arguments::quantized(nb::handle codes, nb::handle parts) {
-  const Quantization quantization = this->quantization(parts);
+QuantizedView Arguments::quantized(nb::handle codes, nb::handle described) {
+  const Quantization quantization = this->quantization(described);
   return {this->codes("codes", codes, quantization.format), quantization};
 }
 

@@ -27,13 +27,13 @@ auto without_gil(const Function& function) {
   return function();
 }
 
-/// From a Stream of lowcast._cuda.
+/// From a Stream of lowcast._arrays.cuda.
 CudaContext cuda_context(nb::handle stream);
 
 class Arguments {
  public:
-  /// `gpu` is None, or the Call of lowcast._cuda that makes this call's results and orders it
-  /// after other streams' work on its arrays.
+  /// `gpu` is None, or the Call of lowcast._arrays.cuda that makes this call's results and orders
+  /// it after other streams' work on its arrays.
   explicit Arguments(std::string_view op, nb::handle gpu = Py_None) : op_(op), gpu_(gpu) {}
 
   /// Calls `op(context)` without the GIL, on the CPU or on the call's stream.
@@ -49,6 +49,8 @@ class Arguments {
   /// An integer that is refused, not wrapped, if it needs more than 32 bits.
   int small_integer(const char* name, nb::handle value) const;
   double number(const char* name, nb::handle value) const;
+  /// A number, rounded to single precision.
+  float single(const char* name, nb::handle value) const;
   std::string_view text(const char* name, nb::handle value) const;
   /// A sequence of integers, or a single one.
   Dims dims(const char* name, nb::handle value) const;
@@ -75,8 +77,8 @@ class Arguments {
   TensorView codes(const char* name, nb::handle array, Format format);
 
   /// From (format, scale, zero_point, axis, block).
-  Quantization quantization(nb::handle parts);
-  QuantizedView quantized(nb::handle codes, nb::handle parts);
+  Quantization quantization(nb::handle described);
+  QuantizedView quantized(nb::handle codes, nb::handle described);
 
   /// `out`, or a new array if that is None.
   Output output(const char* name, nb::handle out, const TensorSpec& spec) const;
@@ -86,9 +88,9 @@ class Arguments {
   MutableTensorView target(const char* name, nb::handle array) const;
 
   [[noreturn]] void fail(const std::string& reason) const;
+  [[noreturn]] void fail_type(const char* name, const std::string& expected, nb::handle got) const;
 
  private:
-  [[noreturn]] void fail_type(const char* name, const std::string& expected, nb::handle got) const;
   DType dtype_of(const char* name, nb::handle array, const ArrayInfo& info) const;
   void order(const char* name, nb::handle array, const ArrayInfo& info, bool writes) const;
   nb::object new_result(const TensorSpec& spec, nb::handle dtype) const;

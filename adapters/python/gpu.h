@@ -1,4 +1,4 @@
-// The core's CUDA runtime and DLPack's capsules, on which lowcast._cuda is built.
+// The core's CUDA runtime and DLPack's capsules, on which lowcast._arrays.cuda is built.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -30,10 +30,10 @@ nb::object py_decode(handle codes, handle format_name, handle dtype, handle out,
   return values.array;
 }
 
-nb::object py_quantize(handle x, handle parts, handle out, handle gpu) {
+nb::object py_quantize(handle x, handle described, handle out, handle gpu) {
   Arguments arguments("quantize", gpu);
   const TensorView input = arguments.input("x", x);
-  const Quantization quantization = arguments.quantization(parts);
+  const Quantization quantization = arguments.quantization(described);
   const Format format = quantization.format;
   const Output codes =
       arguments.output("out.codes", out, quantize_spec(input.spec(), format), format);
@@ -42,38 +42,38 @@ nb::object py_quantize(handle x, handle parts, handle out, handle gpu) {
   return codes.array;
 }
 
-nb::object py_empty_codes(handle shape, handle parts, handle channels_last, handle gpu) {
+nb::object py_empty_codes(handle shape, handle described, handle channels_last, handle gpu) {
   Arguments arguments("empty_quantized", gpu);
   const Layout layout =
       arguments.flag("channels_last", channels_last) ? Layout::ChannelsLast : Layout::RowMajor;
-  const QuantizedSpec spec =
-      empty_quantized_spec(arguments.dims("shape", shape), arguments.quantization(parts), layout);
+  const QuantizedSpec spec = empty_quantized_spec(arguments.dims("shape", shape),
+                                                  arguments.quantization(described), layout);
   return arguments.output("codes", nb::none(), spec.codes, spec.format).array;
 }
 
-void py_validate(handle codes, handle parts) {
+void py_validate(handle codes, handle described) {
   Arguments arguments("QuantizedTensor");
-  arguments.quantized(codes, parts).validate();
+  arguments.quantized(codes, described).validate();
 }
 
-nb::tuple py_geometry(handle codes, handle parts) {
+nb::tuple py_geometry(handle codes, handle described) {
   Arguments arguments("QuantizedTensor");
-  const QuantizedView q = arguments.quantized(codes, parts);
+  const QuantizedView q = arguments.quantized(codes, described);
   return nb::make_tuple(to_tuple(q.shape()), to_tuple(q.block()));
 }
 
-nb::object py_dequantize(handle codes, handle parts, handle dtype, handle out, handle gpu) {
+nb::object py_dequantize(handle codes, handle described, handle dtype, handle out, handle gpu) {
   Arguments arguments("dequantize", gpu);
-  const QuantizedView q = arguments.quantized(codes, parts);
+  const QuantizedView q = arguments.quantized(codes, described);
   const Output values = arguments.output("out", out, dequantize_spec(q, arguments.dtype(dtype)));
   arguments.run([&](const Context& context) { dequantize(context, q, values.view); });
   return values.array;
 }
 
-nb::tuple py_squared_error(handle x, handle codes, handle parts, handle gpu) {
+nb::tuple py_squared_error(handle x, handle codes, handle described, handle gpu) {
   Arguments arguments("squared_error", gpu);
   const TensorView input = arguments.input("x", x);
-  const QuantizedView q = arguments.quantized(codes, parts);
+  const QuantizedView q = arguments.quantized(codes, described);
   const SquaredError sums =
       arguments.run([&](const Context& context) { return squared_error(context, input, q); });
   return nb::make_tuple(sums.signal, sums.noise);
@@ -118,12 +118,12 @@ nb::tuple py_dynamic_quant(handle x, handle format, handle mode, handle symmetri
       .symmetric = arguments.flag("symmetric", symmetric),
       .smooth_scales = arguments.optional_input("smooth_scales", smooth_scales),
       .group_index = arguments.optional_input("group_index", group_index),
-      .dst_type_max = static_cast<float>(arguments.number("dst_type_max", dst_type_max))};
+      .dst_type_max = arguments.single("dst_type_max", dst_type_max)};
   return run_scaled(arguments, input, options, out, dynamic_quant_spec, dynamic_quant);
 }
 
-nb::tuple py_block_quant(handle x, handle format, handle block, handle scale_dtype, handle out,
-                         handle gpu) {
+nb::tuple py_block_quant(handle x, handle format, handle block, handle scale_dtype,
+                         handle dst_type_max, handle max_scale, handle out, handle gpu) {
   Arguments arguments("block_quant", gpu);
   const TensorView input = arguments.input("x", x);
   const Dims extents = arguments.dims("block", block);
@@ -133,12 +133,15 @@ nb::tuple py_block_quant(handle x, handle format, handle block, handle scale_dty
   const BlockQuantOptions options{.format = arguments.format(format),
                                   .block_rows = extents.rank() == 2 ? extents[0] : 1,
                                   .block_columns = extents.back(),
-                                  .scale_dtype = arguments.dtype(scale_dtype, "scale_dtype")};
+                                  .scale_dtype = arguments.dtype(scale_dtype, "scale_dtype"),
+                                  .dst_type_max = arguments.single("dst_type_max", dst_type_max),
+                                  .max_scale = arguments.single("max_scale", max_scale)};
   return run_scaled(arguments, input, options, out, block_quant_spec, block_quant);
 }
 
 nb::tuple py_mx_quant(handle x, handle format, handle axis, handle block_size, handle scale_rule,
-                      handle rounding, handle out, handle gpu) {
+                      handle rounding, handle dst_type_max, handle min_amax, handle bfloat16_amax,
+                      handle out, handle gpu) {
   Arguments arguments("mx_quant", gpu);
   const TensorView input = arguments.input("x", x);
   const MxQuantOptions options{
@@ -146,7 +149,10 @@ nb::tuple py_mx_quant(handle x, handle format, handle axis, handle block_size, h
       .axis = arguments.small_integer("axis", axis),
       .block_size = arguments.integer("block_size", block_size),
       .scale_rule = arguments.choice("scale_rule", scale_rule, parse_mx_scale_rule),
-      .rounding = arguments.rounding(rounding, format)};
+      .rounding = arguments.rounding(rounding, format),
+      .dst_type_max = arguments.single("dst_type_max", dst_type_max),
+      .min_amax = arguments.single("min_amax", min_amax),
+      .bfloat16_amax = arguments.flag("bfloat16_amax", bfloat16_amax)};
   return run_scaled(arguments, input, options, out, mx_quant_spec, mx_quant);
 }
 
@@ -169,24 +175,91 @@ nb::tuple py_quant_max(handle x, handle scale, handle group_list, handle format,
   return nb::make_tuple(codes.array, amax.array);
 }
 
+ScaleShift scale_shift(Arguments& arguments, handle scale, handle offset) {
+  return {arguments.input("scale", scale), arguments.optional_input("offset", offset)};
+}
+
+nb::object py_scale_cast(handle x, handle format, handle scale, handle offset, handle axis,
+                         handle divide, handle out, handle gpu) {
+  Arguments arguments("scale_cast", gpu);
+  const TensorView input = arguments.input("x", x);
+  const ScaleShift shift = scale_shift(arguments, scale, offset);
+  const ScaleCastOptions options{arguments.format(format), arguments.small_integer("axis", axis),
+                                 arguments.flag("divide", divide)};
+  const Output codes =
+      arguments.output("out", out, scale_cast_spec(input.spec(), options.format), options.format);
+  arguments.run(
+      [&](const Context& context) { scale_cast(context, input, shift, options, codes.view); });
+  return codes.array;
+}
+
+nb::object py_grouped_scale_cast(handle x, handle format_name, handle scale, handle group_index,
+                                 handle offset, handle out, handle gpu) {
+  Arguments arguments("grouped_scale_cast", gpu);
+  const TensorView input = arguments.input("x", x);
+  const Format format = arguments.format(format_name);
+  const ScaleShift shift = scale_shift(arguments, scale, offset);
+  const TensorView groups = arguments.input("group_index", group_index);
+  const Output codes =
+      arguments.output("out", out, grouped_scale_cast_spec(input.spec(), format), format);
+  arguments.run([&](const Context& context) {
+    grouped_scale_cast(context, input, shift, groups, format, codes.view);
+  });
+  return codes.array;
+}
+
+nb::object py_scale_decode(handle codes, handle format_name, handle scale, handle offset,
+                           handle dtype, handle out, handle gpu) {
+  Arguments arguments("scale_decode", gpu);
+  const Format format = arguments.format(format_name);
+  const TensorView input = arguments.codes("codes", codes, format);
+  const ScaleShift shift = scale_shift(arguments, scale, offset);
+  const Output values =
+      arguments.output("out", out, scale_decode_spec(input.spec(), format, arguments.dtype(dtype)));
+  arguments.run(
+      [&](const Context& context) { scale_decode(context, input, format, shift, values.view); });
+  return values.array;
+}
+
+DType epilogue_dtype(const Arguments& arguments, handle value) {
+  using enum DType;
+  for (const DType dtype : {Float32, Float16, BFloat16, Int32, Int8}) {
+    if (value.equal(numpy_dtype(dtype))) return dtype;
+  }
+  arguments.fail_type("dtype", "float32, float16, bfloat16, int32 or int8", nb::str(value));
+}
+
+nb::object py_matmul_epilogue(handle product, handle scale, handle pertoken_scale, handle bias,
+                              handle offset, handle dtype, handle out, handle gpu) {
+  Arguments arguments("matmul_epilogue", gpu);
+  const TensorView input = arguments.input("product", product);
+  const MatmulEpilogue epilogue{
+      arguments.input("scale", scale), arguments.optional_input("pertoken_scale", pertoken_scale),
+      arguments.optional_input("bias", bias), arguments.optional_input("offset", offset)};
+  const Output result = arguments.output(
+      "out", out, matmul_epilogue_spec(input.spec(), epilogue_dtype(arguments, dtype)));
+  arguments.run(
+      [&](const Context& context) { matmul_epilogue(context, input, epilogue, result.view); });
+  return result.array;
+}
+
 /// `histogram` is (data_min, data_max, cumsum) or None. `search` is (start, end, step).
 nb::tuple py_ifmr(handle data, handle histogram, handle min_percentile, handle max_percentile,
-                  handle search, handle with_offset, handle bits, handle out_scale,
-                  handle out_offset, handle gpu) {
+                  handle search, handle with_offset, handle bits, handle ascend_epsilon,
+                  handle out_scale, handle out_offset, handle gpu) {
   Arguments arguments("ifmr", gpu);
-  const auto as_float = [&](const char* name, handle value) {
-    return static_cast<float>(arguments.number(name, value));
-  };
   const TensorView input = arguments.input("data", data);
   IfmrOptions options{.min_percentile = arguments.number("min_percentile", min_percentile),
                       .max_percentile = arguments.number("max_percentile", max_percentile),
-                      .search_start = as_float("search_start", search[0]),
-                      .search_end = as_float("search_end", search[1]),
-                      .search_step = as_float("search_step", search[2]),
+                      .search_start = arguments.single("search_start", search[0]),
+                      .search_end = arguments.single("search_end", search[1]),
+                      .search_step = arguments.single("search_step", search[2]),
                       .with_offset = arguments.flag("with_offset", with_offset),
-                      .bits = arguments.small_integer("bits", bits)};
+                      .bits = arguments.small_integer("bits", bits),
+                      .ascend_epsilon = arguments.flag("ascend_epsilon", ascend_epsilon)};
   if (!histogram.is_none()) {
-    options.histogram = {as_float("data_min", histogram[0]), as_float("data_max", histogram[1]),
+    options.histogram = {arguments.single("data_min", histogram[0]),
+                         arguments.single("data_max", histogram[1]),
                          arguments.input("cumsum", histogram[2])};
   }
   const Output scale = arguments.output("out scale", out_scale, ifmr_spec());
@@ -197,9 +270,10 @@ nb::tuple py_ifmr(handle data, handle histogram, handle min_percentile, handle m
 }
 
 /// Each of `height` and `width` is an integer, or None to keep that of `x`.
-PoolSize pool_size(const Arguments& arguments, const Dims& x, handle height, handle width) {
+PoolSize pool_size(const Arguments& arguments, const Dims& x, handle height, handle width,
+                   const char* name = "output_size") {
   const auto extent = [&](handle value, int from_end) -> int64_t {
-    if (!value.is_none()) return arguments.integer("output_size", value);
+    if (!value.is_none()) return arguments.integer(name, value);
     return x.rank() >= from_end ? x[x.rank() - from_end] : 0;
   };
   return {extent(height, 2), extent(width, 1)};
@@ -215,10 +289,23 @@ nb::object py_pool(handle x, handle height, handle width, handle out, handle gpu
   return pooled.array;
 }
 
-nb::object py_pool_quantized(handle codes, handle parts, handle height, handle width, handle out,
-                             handle gpu) {
+nb::object py_pool_backward(handle grad_output, handle height, handle width, handle out,
+                            handle gpu) {
+  Arguments arguments("adaptive_avg_pool2d_backward", gpu);
+  const TensorView gradient = arguments.input("grad_output", grad_output);
+  const PoolSize size = pool_size(arguments, gradient.shape, height, width, "input_size");
+  const Output grad_input =
+      arguments.output("out", out, adaptive_avg_pool2d_backward_spec(gradient.spec(), size));
+  arguments.run([&](const Context& context) {
+    adaptive_avg_pool2d_backward(context, gradient, grad_input.view);
+  });
+  return grad_input.array;
+}
+
+nb::object py_pool_quantized(handle codes, handle described, handle height, handle width,
+                             handle out, handle gpu) {
   Arguments arguments("adaptive_avg_pool2d", gpu);
-  const QuantizedView q = arguments.quantized(codes, parts);
+  const QuantizedView q = arguments.quantized(codes, described);
   const PoolSize size = pool_size(arguments, q.codes.shape, height, width);
   const Output pooled = arguments.output("out.codes", out, adaptive_avg_pool2d_spec(q, size));
   arguments.run(
@@ -247,8 +334,13 @@ void bind_operators(nb::module_& module) {
   bind(module, "block_quant", py_block_quant);
   bind(module, "mx_quant", py_mx_quant);
   bind(module, "quant_max", py_quant_max);
+  bind(module, "scale_cast", py_scale_cast);
+  bind(module, "grouped_scale_cast", py_grouped_scale_cast);
+  bind(module, "scale_decode", py_scale_decode);
+  bind(module, "matmul_epilogue", py_matmul_epilogue);
   bind(module, "ifmr", py_ifmr);
   bind(module, "pool", py_pool);
+  bind(module, "pool_backward", py_pool_backward);
   bind(module, "pool_quantized", py_pool_quantized);
 }
 

@@ -6,22 +6,26 @@ GPU is processed there, on ``stream``, and its results are ``DeviceArray``s.
 """
 
 from . import _core
-from ._blocks import block_quant, mx_quant
-from ._calibration import ifmr
-from ._calibrator import Calibrator
-from ._cuda import DeviceArray
-from ._formats import FormatInfo, cast, decode, format_info, formats
-from ._pooling import adaptive_avg_pool2d
-from ._quantization import (
-    dequantize,
-    dynamic_quant,
-    empty_quantized,
-    grouped_quant_max,
-    quant_max,
-    quantize,
-    squared_error,
+from ._arrays import DeviceArray
+from ._ops.adaptive_avg_pool2d import (
+    adaptive_avg_pool2d,
+    adaptive_avg_pool2d_backward,
+    quantized_adaptive_avg_pool2d,
 )
-from ._runtime import (
+from ._ops.block_quant import block_quant
+from ._ops.calibrator import Calibrator
+from ._ops.cast import cast, decode
+from ._ops.dequantize import dequantize
+from ._ops.dynamic_quant import dynamic_quant
+from ._ops.formats import FormatInfo, format_info, formats
+from ._ops.ifmr import ifmr
+from ._ops.int_mm import int_mm
+from ._ops.matmul_epilogue import matmul_epilogue
+from ._ops.mx_quant import mx_quant
+from ._ops.quant_max import grouped_quant_max, quant_max
+from ._ops.quantize import empty_quantized, quantize
+from ._ops.quantized_tensor import QuantizedTensor
+from ._ops.runtime import (
     CudaStatus,
     active_target,
     backends,
@@ -32,7 +36,8 @@ from ._runtime import (
     set_target,
     targets,
 )
-from ._tensor import QuantizedTensor
+from ._ops.scale_cast import grouped_scale_cast, scale_cast, scale_decode
+from ._ops.squared_error import squared_error
 
 __version__: str = _core.version()
 
@@ -44,6 +49,7 @@ __all__ = [
     "QuantizedTensor",
     "active_target",
     "adaptive_avg_pool2d",
+    "adaptive_avg_pool2d_backward",
     "backends",
     "block_quant",
     "cast",
@@ -57,10 +63,16 @@ __all__ = [
     "formats",
     "get_num_threads",
     "grouped_quant_max",
+    "grouped_scale_cast",
     "ifmr",
+    "int_mm",
+    "matmul_epilogue",
     "mx_quant",
     "quant_max",
     "quantize",
+    "quantized_adaptive_avg_pool2d",
+    "scale_cast",
+    "scale_decode",
     "set_num_threads",
     "set_target",
     "squared_error",

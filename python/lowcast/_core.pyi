@@ -1,114 +1,44 @@
 """The compiled module. Arguments whose type it checks itself are `object`."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._cuda import Call, DeviceArray
-from ._cuda.streams import Stream
+from ._arrays.cuda import Call, DeviceArray
+from ._arrays.cuda.streams import Stream
 
 # A NumPy array, or a DeviceArray.
 _Array: TypeAlias = NDArray[Any] | Any
 _Shape: TypeAlias = tuple[int, ...]
 # (format, scale, zero_point, axis, block)
-_Parts: TypeAlias = tuple[object, _Array, _Array | None, object, object]
-# (codes, scale, zero_point), and the same followed by (axis, block)
-_Out: TypeAlias = tuple[_Array, _Array, _Array | None] | None
+_Quantization: TypeAlias = tuple[object, _Array, _Array | None, object, object]
+# (codes, scale, zero_point, axis, block)
 _Scaled: TypeAlias = tuple[_Array, _Array, _Array | None, int | None, _Shape | None]
 
-def cast(
-    x: _Array,
-    format: object,
-    rounding: object,
-    saturate: object,
-    out: _Array | None,
-    gpu: Call | None,
-    /,
-) -> _Array: ...
-def decode(
-    codes: _Array, format: object, dtype: np.dtype[Any], out: _Array | None, gpu: Call | None, /
-) -> _Array: ...
-def quantize(x: _Array, parts: _Parts, out: _Array | None, gpu: Call | None, /) -> _Array: ...
-def empty_codes(
-    shape: object, parts: _Parts, channels_last: object, gpu: Call | None, /
-) -> _Array: ...
-def validate(codes: _Array, parts: _Parts, /) -> None: ...
-def geometry(codes: _Array, parts: _Parts, /) -> tuple[_Shape, _Shape]: ...
-def dequantize(
-    codes: _Array, parts: _Parts, dtype: np.dtype[Any], out: _Array | None, gpu: Call | None, /
-) -> _Array: ...
-def squared_error(
-    x: _Array, codes: _Array, parts: _Parts, gpu: Call | None, /
-) -> tuple[float, float]: ...
-def dynamic_quant(
-    x: _Array,
-    format: object,
-    mode: object,
-    symmetric: object,
-    smooth_scales: _Array | None,
-    group_index: _Array | None,
-    dst_type_max: object,
-    out: _Out,
-    gpu: Call | None,
-    /,
-) -> _Scaled: ...
-def block_quant(
-    x: _Array,
-    format: object,
-    block: object,
-    scale_dtype: np.dtype[Any],
-    out: _Out,
-    gpu: Call | None,
-    /,
-) -> _Scaled: ...
-def mx_quant(
-    x: _Array,
-    format: object,
-    axis: object,
-    block_size: object,
-    scale_rule: object,
-    rounding: object,
-    out: _Out,
-    gpu: Call | None,
-    /,
-) -> _Scaled: ...
-def quant_max(
-    x: _Array,
-    scale: _Array,
-    group_list: _Array | None,
-    format: object,
-    rounding: object,
-    out_codes: _Array | None,
-    out_amax: _Array | None,
-    gpu: Call | None,
-    /,
-) -> tuple[_Array, _Array]: ...
-def ifmr(
-    data: _Array,
-    histogram: tuple[float, float, _Array] | None,
-    min_percentile: object,
-    max_percentile: object,
-    search: tuple[object, object, object],
-    with_offset: object,
-    bits: object,
-    out_scale: _Array | None,
-    out_offset: _Array | None,
-    gpu: Call | None,
-    /,
-) -> tuple[_Array, _Array]: ...
-def pool(
-    x: _Array, height: object, width: object, out: _Array | None, gpu: Call | None, /
-) -> _Array: ...
-def pool_quantized(
-    codes: _Array,
-    parts: _Parts,
-    height: object,
-    width: object,
-    out: _Array | None,
-    gpu: Call | None,
-    /,
-) -> _Array: ...
+# Operators check the number and the types of their arguments themselves, so only results are here.
+block_quant: Callable[..., _Scaled]
+cast: Callable[..., _Array]
+decode: Callable[..., _Array]
+dequantize: Callable[..., _Array]
+dynamic_quant: Callable[..., _Scaled]
+empty_codes: Callable[..., _Array]
+grouped_scale_cast: Callable[..., _Array]
+ifmr: Callable[..., tuple[_Array, _Array]]
+matmul_epilogue: Callable[..., _Array]
+mx_quant: Callable[..., _Scaled]
+pool: Callable[..., _Array]
+pool_backward: Callable[..., _Array]
+pool_quantized: Callable[..., _Array]
+quant_max: Callable[..., tuple[_Array, _Array]]
+quantize: Callable[..., _Array]
+scale_cast: Callable[..., _Array]
+scale_decode: Callable[..., _Array]
+squared_error: Callable[..., tuple[float, float]]
+
+def validate(codes: _Array, quantization: _Quantization, /) -> None: ...
+def geometry(codes: _Array, quantization: _Quantization, /) -> tuple[_Shape, _Shape]: ...
 def from_dlpack(tensor: object, /) -> tuple[NDArray[Any], int]: ...
 def formats(op: str = "") -> list[str]: ...
 def format_info(

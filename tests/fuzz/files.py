@@ -11,11 +11,11 @@ import atheris
 import numpy as np
 
 import lowcast
-from lowcast import _parts, _storage
 from lowcast._files import activation_scales, bounded_json, safetensors
+from lowcast._ops import quantization, tensor_file
 
 # Atheris's import hook does not see the modules of an editable install.
-for module in (activation_scales, bounded_json, _parts, safetensors, _storage):
+for module in (activation_scales, bounded_json, quantization, safetensors, tensor_file):
     for _, function in inspect.getmembers(module, inspect.isfunction):
         if function.__module__ == module.__name__:
             atheris.instrument_func(function)

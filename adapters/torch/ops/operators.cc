@@ -1,4 +1,4 @@
-// torch.ops.lowcast: the schemas and the real kernels. Fake kernels and gradients are in Python.
+// torch.ops.lowcast: the real kernels. Schemas, fake kernels and gradients are in Python.
 #include <torch/library.h>
 
 #include <new>
@@ -310,73 +310,34 @@ struct Translated<Kernel> {
 };
 
 template <auto Kernel>
-void define(torch::Library& library, const std::string& name, const std::string& signature) {
-  // A result's layout follows its input's strides, so the compiler must not change those.
-  library.def((name + signature).c_str(),
-              {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides});
+void implement(torch::Library& library, const char* name) {
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
-    library.impl(name.c_str(), torch::dispatch(key, &Translated<Kernel>::call));
+    library.impl(name, torch::dispatch(key, &Translated<Kernel>::call));
   }
 }
 
 }  // namespace
 
-TORCH_LIBRARY(lowcast, library) {
-  const std::string quantization =
-      "str format, Tensor scale, Tensor? zero_point=None, int? axis=None, int[]? block=None";
-  define<op_cast>(library, "cast",
-                  "(Tensor x, str format, str? rounding=None, bool saturate=True) -> Tensor");
-  define<op_decode>(library, "decode",
-                    "(Tensor codes, str format, ScalarType? dtype=None) -> Tensor");
-  define<op_quantize>(library, "quantize", "(Tensor x, " + quantization + ") -> Tensor");
-  define<op_dequantize>(library, "dequantize",
-                        "(Tensor codes, " + quantization + ", ScalarType? dtype=None) -> Tensor");
-  define<op_squared_error>(library, "squared_error",
-                           "(Tensor x, Tensor codes, " + quantization + ") -> (Tensor, Tensor)");
-  define<op_dynamic_quant>(library, "dynamic_quant",
-                           "(Tensor x, str format='int8', str mode='pertoken', "
-                           "bool symmetric=True, Tensor? smooth_scales=None, "
-                           "Tensor? group_index=None, float dst_type_max=0.0) "
-                           "-> (Tensor, Tensor, Tensor)");
-  define<op_quant_max>(library, "quant_max",
-                       "(Tensor x, Tensor scale, str format, str? rounding=None) "
-                       "-> (Tensor, Tensor)");
-  define<op_grouped_quant_max>(library, "grouped_quant_max",
-                               "(Tensor x, Tensor scale, Tensor group_list, str format, "
-                               "str? rounding=None) -> (Tensor, Tensor)");
-  define<op_block_quant>(library, "block_quant",
-                         "(Tensor x, str format, int[] block=[1, 128], "
-                         "ScalarType? scale_dtype=None, float dst_type_max=0.0, "
-                         "float? max_scale=None) -> (Tensor, Tensor)");
-  define<op_mx_quant>(library, "mx_quant",
-                      "(Tensor x, str format, int axis=-1, int block_size=32, "
-                      "str scale_rule='floor', str? rounding=None, float dst_type_max=0.0, "
-                      "float min_amax=0.0, bool bfloat16_amax=False) -> (Tensor, Tensor)");
-  define<op_scale_cast>(library, "scale_cast",
-                        "(Tensor x, str format, Tensor scale, Tensor? offset=None, int axis=-1, "
-                        "bool divide=False) -> Tensor");
-  define<op_grouped_scale_cast>(library, "grouped_scale_cast",
-                                "(Tensor x, str format, Tensor scale, Tensor group_index, "
-                                "Tensor? offset=None) -> Tensor");
-  define<op_scale_decode>(library, "scale_decode",
-                          "(Tensor codes, str format, Tensor scale, Tensor? offset=None, "
-                          "ScalarType? dtype=None) -> Tensor");
-  define<op_matmul_epilogue>(library, "matmul_epilogue",
-                             "(Tensor product, Tensor scale, Tensor? pertoken_scale=None, "
-                             "Tensor? bias=None, Tensor? offset=None, ScalarType? dtype=None) "
-                             "-> Tensor");
-  define<op_ifmr>(library, "ifmr",
-                  "(Tensor data, Tensor? data_min=None, Tensor? data_max=None, "
-                  "Tensor? cumsum=None, float min_percentile=0.999999, "
-                  "float max_percentile=0.999999, float search_start=0.7, float search_end=1.3, "
-                  "float search_step=0.01, bool with_offset=True, int bits=8, "
-                  "bool ascend_epsilon=False) -> (Tensor, Tensor)");
-  define<op_pool>(library, "adaptive_avg_pool2d", "(Tensor x, SymInt[2] output_size) -> Tensor");
-  define<op_pool_backward>(library, "adaptive_avg_pool2d_backward",
-                           "(Tensor grad_output, SymInt[2] input_size) -> Tensor");
-  define<op_quantized_pool>(library, "quantized_adaptive_avg_pool2d",
-                            "(Tensor codes, SymInt[2] output_size, Tensor? zero_point=None) "
-                            "-> Tensor");
+// torch refuses a schema whose types are not those of its kernel.
+TORCH_LIBRARY_FRAGMENT(lowcast, library) {
+  implement<op_cast>(library, "cast");
+  implement<op_decode>(library, "decode");
+  implement<op_quantize>(library, "quantize");
+  implement<op_dequantize>(library, "dequantize");
+  implement<op_squared_error>(library, "squared_error");
+  implement<op_dynamic_quant>(library, "dynamic_quant");
+  implement<op_quant_max>(library, "quant_max");
+  implement<op_grouped_quant_max>(library, "grouped_quant_max");
+  implement<op_block_quant>(library, "block_quant");
+  implement<op_mx_quant>(library, "mx_quant");
+  implement<op_scale_cast>(library, "scale_cast");
+  implement<op_grouped_scale_cast>(library, "grouped_scale_cast");
+  implement<op_scale_decode>(library, "scale_decode");
+  implement<op_matmul_epilogue>(library, "matmul_epilogue");
+  implement<op_ifmr>(library, "ifmr");
+  implement<op_pool>(library, "adaptive_avg_pool2d");
+  implement<op_pool_backward>(library, "adaptive_avg_pool2d_backward");
+  implement<op_quantized_pool>(library, "quantized_adaptive_avg_pool2d");
 }
 
 }  // namespace lowcast::pytorch

@@ -13,6 +13,7 @@ from ._distributed import merge_across_processes
 from ._int_mm import int_mm
 from ._operators import (
     adaptive_avg_pool2d,
+    adaptive_avg_pool2d_backward,
     block_quant,
     cast,
     decode,
@@ -38,6 +39,7 @@ _export.register("lowcast")
 __all__ = [
     "W8A8Linear",
     "adaptive_avg_pool2d",
+    "adaptive_avg_pool2d_backward",
     "block_quant",
     "cast",
     "decode",

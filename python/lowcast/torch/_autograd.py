@@ -14,6 +14,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from . import _operators, _schemas  # noqa: F401  # The first defines the operators.
 from ._library import library, ops
 
 Function: TypeAlias = _SingleLevelFunction
@@ -26,18 +27,6 @@ _ONLY_CODES = (
     "quantize",
     "quantized_adaptive_avg_pool2d",
     "scale_cast",
-)
-_NOT_DIFFERENTIABLE = (
-    "block_quant",
-    "decode",
-    "dequantize",
-    "dynamic_quant",
-    "grouped_quant_max",
-    "ifmr",
-    "matmul_epilogue",
-    "quant_max",
-    "scale_decode",
-    "squared_error",
 )
 # Both are linear, and each is the other's transpose.
 _TRANSPOSES = {
@@ -168,9 +157,9 @@ library.define("_refuse_gradient(Tensor gradient, str operator) -> Tensor")
 library.impl("_refuse_gradient", _refuse_gradient, "CompositeExplicitAutograd")
 torch.library.register_fake("lowcast::_refuse_gradient", _zero, lib=library)
 
-for _name in _ONLY_CODES:
-    library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-for _name in _NOT_DIFFERENTIABLE:
-    _differentiate(getattr(ops, _name).default, NotDifferentiableWithCodes)
-for _op in _TRANSPOSES:
-    _differentiate(_op, Pooling)
+for _name in _schemas.defined:
+    _op = getattr(ops, _name).default
+    if _name in _ONLY_CODES:
+        library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    else:
+        _differentiate(_op, Pooling if _op in _TRANSPOSES else NotDifferentiableWithCodes)

@@ -4,8 +4,9 @@ The core's ``_spec`` functions take no symbolic sizes, so their rules are repeat
 holds the two together. Only what a shape depends on is checked; the core checks the rest.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,30 +15,30 @@ from torch._prims_common import is_contiguous_or_false
 import lowcast
 from lowcast import _core
 
-from . import _int_mm, _int_mm_cuda
+from . import _int_mm, _int_mm_cuda, _operators  # noqa: F401  # The last defines the operators.
 from ._library import library, ops
+from ._schemas import Pair
 
 Fake = TypeVar("Fake", bound=Callable[..., Any])
-Pair: TypeAlias = tuple[Tensor, Tensor]
 
 _FORMATS = {name: lowcast.format_info(name) for name in lowcast.formats()}
 
 
 def _fake(function: Fake) -> Fake:
-    """Registers a function for the operator of its name, which calls it with every argument."""
+    """Registers a function for the operator of its name. It gets the arguments that it names."""
     op = getattr(ops, function.__name__).default
     # The dispatcher leaves out trailing arguments that have their default.
-    defaults = [argument.default_value for argument in op._schema.arguments]
-    names = [argument.name for argument in op._schema.arguments]
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    wanted = inspect.signature(function).parameters
     formats = _core.formats(function.__name__)
 
     def kernel(*arguments: Any) -> Any:
         try:
             _check_one_device(arguments)
-            complete = (*arguments, *defaults[len(arguments) :])
-            if "format" in names and (format := complete[names.index("format")]) not in formats:
+            given = defaults | dict(zip(defaults, arguments, strict=False))
+            if "format" in given and (format := given["format"]) not in formats:
                 raise ValueError(f"format must be one of {', '.join(formats)}, not {format!r}")
-            return function(*complete)
+            return function(*(given[name] for name in wanted))
         except ValueError as error:
             prefix = f"{function.__name__}: "
             raise ValueError(prefix + str(error).removeprefix(prefix)) from None
@@ -47,7 +48,7 @@ def _fake(function: Fake) -> Fake:
 
 
 @_fake
-def cast(x: Tensor, format: str, *_: object) -> Tensor:
+def cast(x: Tensor, format: str) -> Tensor:
     return _codes(x, format, _layout(x))
 
 
@@ -61,23 +62,23 @@ def decode(codes: Tensor, format: str, dtype: torch.dtype | None) -> Tensor:
 
 
 @_fake
-def quantize(x: Tensor, format: str, *_: object) -> Tensor:
+def quantize(x: Tensor, format: str) -> Tensor:
     return cast(x, format)
 
 
 @_fake
-def dequantize(codes: Tensor, format: str, *others: Any) -> Tensor:
-    return decode(codes, format, dtype=others[-1])
+def dequantize(codes: Tensor, format: str, dtype: torch.dtype | None) -> Tensor:
+    return decode(codes, format, dtype)
 
 
 @_fake
-def squared_error(x: Tensor, *_: object) -> Pair:
+def squared_error(x: Tensor) -> Pair:
     return _empty(x, [], torch.float64), _empty(x, [], torch.float64)
 
 
 @_fake
 def dynamic_quant(
-    x: Tensor, format: str, mode: str, symmetric: bool, *_: object
+    x: Tensor, format: str, mode: str, symmetric: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     _check_rank("x", x, 2 if mode == "perchannel" else 1)
     shapes = {"pertoken": x.shape[:-1], "perchannel": x.shape[:-2] + x.shape[-1:], "pertensor": [1]}
@@ -88,19 +89,17 @@ def dynamic_quant(
 
 
 @_fake
-def quant_max(x: Tensor, _scale: Tensor, format: str, *_: object) -> Pair:
+def quant_max(x: Tensor, format: str) -> Pair:
     return cast(x, format), _empty(x, [1], _result_dtype(x))
 
 
 @_fake
-def grouped_quant_max(
-    x: Tensor, _scale: Tensor, group_list: Tensor, format: str, *_: object
-) -> Pair:
+def grouped_quant_max(x: Tensor, group_list: Tensor, format: str) -> Pair:
     return cast(x, format), _empty(x, [group_list.numel()], _result_dtype(x))
 
 
 @_fake
-def block_quant(x: Tensor, format: str, block: Sequence[int], *_: object) -> Pair:
+def block_quant(x: Tensor, format: str, block: Sequence[int]) -> Pair:
     _check_rank("x", x, 2)
     if len(block) != 2:
         raise ValueError(f"block must be (rows, columns), not {block}")
@@ -109,7 +108,7 @@ def block_quant(x: Tensor, format: str, block: Sequence[int], *_: object) -> Pai
 
 
 @_fake
-def mx_quant(x: Tensor, format: str, axis: int, block_size: int, *_: object) -> Pair:
+def mx_quant(x: Tensor, format: str, axis: int, block_size: int) -> Pair:
     shape = list(x.shape)
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis {axis} is out of range for the shape {shape}")
@@ -118,27 +117,27 @@ def mx_quant(x: Tensor, format: str, axis: int, block_size: int, *_: object) -> 
 
 
 @_fake
-def scale_cast(x: Tensor, format: str, *_: object) -> Tensor:
+def scale_cast(x: Tensor, format: str) -> Tensor:
     return cast(x, format)
 
 
 @_fake
-def grouped_scale_cast(x: Tensor, format: str, *_: object) -> Tensor:
+def grouped_scale_cast(x: Tensor, format: str) -> Tensor:
     return _codes(x, format)
 
 
 @_fake
-def scale_decode(codes: Tensor, format: str, *others: Any) -> Tensor:
-    return decode(codes, format, dtype=others[-1])
+def scale_decode(codes: Tensor, format: str, dtype: torch.dtype | None) -> Tensor:
+    return decode(codes, format, dtype)
 
 
 @_fake
-def matmul_epilogue(product: Tensor, *others: Any) -> Tensor:
-    return _empty(product, product.shape, others[-1] or torch.float32)
+def matmul_epilogue(product: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return _empty(product, product.shape, dtype or torch.float32)
 
 
 @_fake
-def ifmr(data: Tensor, *_: object) -> Pair:
+def ifmr(data: Tensor) -> Pair:
     return _empty(data, [1], torch.float32), _empty(data, [1], torch.float32)
 
 
@@ -156,7 +155,7 @@ def adaptive_avg_pool2d_backward(grad_output: Tensor, input_size: Sequence[int])
 
 
 @_fake
-def quantized_adaptive_avg_pool2d(codes: Tensor, output_size: Sequence[int], *_: object) -> Tensor:
+def quantized_adaptive_avg_pool2d(codes: Tensor, output_size: Sequence[int]) -> Tensor:
     return adaptive_avg_pool2d(codes, output_size)
 
 

@@ -1,31 +1,32 @@
-"""``torch.ops.lowcast`` with keywords, defaults and Python numbers in place of small tensors."""
+"""The operators, with keywords, defaults and Python numbers in place of small tensors.
+
+Each signature here is also the operator's schema in ``torch.ops.lowcast``.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Literal, TypeAlias, overload
 
 import torch
 from torch import Tensor
 
 from . import _traced_numbers as traced
 from ._library import ops
-
-Numbers: TypeAlias = Tensor | float | Sequence[float] | Sequence[Sequence[float]]
-Block: TypeAlias = int | Sequence[int]
-OutputSize: TypeAlias = int | Sequence[int | None]
-Pair: TypeAlias = tuple[Tensor, Tensor]
+from ._schemas import Block, Numbers, OutputSize, Pair, operator
 
 
+@operator()
 def cast(x: Tensor, format: str, *, rounding: str | None = None, saturate: bool = True) -> Tensor:
     """Rounds each element once, and returns the format's codes. See ``lowcast.cast``."""
     return ops.cast.default(x, format, rounding, saturate)
 
 
+@operator()
 def decode(codes: Tensor, format: str, dtype: torch.dtype = torch.float32) -> Tensor:
     """Returns the values of codes, rounded once to float32, float16 or bfloat16."""
     return ops.decode.default(codes, format, _dtype("decode", "dtype", dtype))
 
 
+@operator()
 def quantize(
     x: Tensor,
     format: str,
@@ -44,6 +45,7 @@ def quantize(
     )
 
 
+@operator()
 def dequantize(
     codes: Tensor,
     format: str,
@@ -66,6 +68,7 @@ def dequantize(
     )
 
 
+@operator(results=2)
 def squared_error(
     x: Tensor,
     codes: Tensor,
@@ -83,28 +86,7 @@ def squared_error(
     return signal, noise
 
 
-@overload
-def dynamic_quant(
-    x: Tensor,
-    format: str = ...,
-    *,
-    mode: str = ...,
-    symmetric: Literal[True] = ...,
-    smooth_scales: Numbers | None = ...,
-    group_index: Numbers | None = ...,
-    dst_type_max: float = ...,
-) -> Pair: ...
-@overload
-def dynamic_quant(
-    x: Tensor,
-    format: str = ...,
-    *,
-    mode: str = ...,
-    symmetric: bool,
-    smooth_scales: Numbers | None = ...,
-    group_index: Numbers | None = ...,
-    dst_type_max: float = ...,
-) -> tuple[Tensor, ...]: ...
+@operator(results=3)
 def dynamic_quant(
     x: Tensor,
     format: str = "int8",
@@ -127,6 +109,7 @@ def dynamic_quant(
     return (codes, scale) if symmetric else (codes, scale, zero_point)
 
 
+@operator(results=2)
 def quant_max(x: Tensor, scale: Numbers, format: str, *, rounding: str | None = None) -> Pair:
     """Returns the codes of ``x * scale``, and ``max(abs(x))``. See ``lowcast.quant_max``."""
     if traced.go_unchecked(x):
@@ -135,6 +118,7 @@ def quant_max(x: Tensor, scale: Numbers, format: str, *, rounding: str | None = 
     return codes, amax
 
 
+@operator(results=2)
 def grouped_quant_max(
     x: Tensor, scale: Numbers, group_list: Numbers, format: str, *, rounding: str | None = None
 ) -> Pair:
@@ -149,20 +133,22 @@ def grouped_quant_max(
     return codes, amax
 
 
+@operator(results=2)
 def block_quant(
     x: Tensor,
     format: str,
-    block: Sequence[int] = (1, 128),
+    block: Block = (1, 128),
     *,
     scale_dtype: torch.dtype = torch.float32,
     dst_type_max: float = 0.0,
     max_scale: float = math.inf,
 ) -> Pair:
     """Returns ``(codes, scale)``, with a scale for each block. See ``lowcast.block_quant``."""
+    extents = _extents(block)
     codes, scale = ops.block_quant.default(
         x,
         format,
-        _extents(block),
+        [1, *extents] if extents is not None and len(extents) == 1 else extents,
         _dtype("block_quant", "scale_dtype", scale_dtype),
         dst_type_max,
         None if max_scale == math.inf else max_scale,
@@ -170,6 +156,7 @@ def block_quant(
     return codes, scale
 
 
+@operator(results=2)
 def mx_quant(
     x: Tensor,
     format: str,
@@ -189,6 +176,7 @@ def mx_quant(
     return codes, scale
 
 
+@operator()
 def scale_cast(
     x: Tensor,
     format: str,
@@ -205,6 +193,7 @@ def scale_cast(
     return ops.scale_cast.default(x, format, _floats(scale, x), _floats(offset, x), axis, divide)
 
 
+@operator()
 def grouped_scale_cast(
     x: Tensor, format: str, scale: Numbers, group_index: Numbers, offset: Numbers | None = None
 ) -> Tensor:
@@ -220,6 +209,7 @@ def grouped_scale_cast(
     )
 
 
+@operator()
 def scale_decode(
     codes: Tensor,
     format: str,
@@ -238,6 +228,7 @@ def scale_decode(
     )
 
 
+@operator()
 def matmul_epilogue(
     product: Tensor,
     scale: Numbers,
@@ -266,6 +257,7 @@ def matmul_epilogue(
     )
 
 
+@operator(results=2)
 def ifmr(
     data: Tensor,
     data_min: Numbers | None = None,
@@ -302,21 +294,30 @@ def ifmr(
     return scale, offset
 
 
+@operator()
 def adaptive_avg_pool2d(x: Tensor, output_size: OutputSize) -> Tensor:
     """Averages the last two axes down, or up, to ``output_size``. It is differentiable.
 
     Args:
         output_size: ``(height, width)``, or one integer for both. None keeps that axis.
     """
-    size = _height_and_width("adaptive_avg_pool2d", x, output_size)
+    size = _height_and_width("adaptive_avg_pool2d", "output_size", x, output_size)
     return ops.adaptive_avg_pool2d.default(x, size)
 
 
+@operator()
+def adaptive_avg_pool2d_backward(grad_output: Tensor, input_size: OutputSize) -> Tensor:
+    """Returns the gradient of pooling's input, whose height and width were ``input_size``."""
+    size = _height_and_width("adaptive_avg_pool2d_backward", "input_size", grad_output, input_size)
+    return ops.adaptive_avg_pool2d_backward.default(grad_output, size)
+
+
+@operator()
 def quantized_adaptive_avg_pool2d(
     codes: Tensor, output_size: OutputSize, zero_point: Numbers | None = None
 ) -> Tensor:
     """Pools int8 or uint8 codes exactly. There is one zero point, or one per channel."""
-    size = _height_and_width("quantized_adaptive_avg_pool2d", codes, output_size)
+    size = _height_and_width("quantized_adaptive_avg_pool2d", "output_size", codes, output_size)
     if traced.go_unchecked(codes):
         format = "uint8" if codes.dtype == torch.uint8 else "int8"
         traced.check_zero_points("quantized_adaptive_avg_pool2d", zero_point, format)
@@ -355,10 +356,10 @@ def _dtype(op: str, name: str, dtype: torch.dtype) -> torch.dtype:
     return dtype
 
 
-def _height_and_width(op: str, x: Tensor, output_size: OutputSize) -> list[int]:
-    sizes = list(output_size) if isinstance(output_size, Sequence) else [output_size, output_size]
+def _height_and_width(op: str, name: str, x: Tensor, given: OutputSize) -> list[int]:
+    sizes = list(given) if isinstance(given, Sequence) else [given, given]
     if len(sizes) != 2:
-        raise ValueError(f"{op}: output_size must be one integer or two, not {output_size!r}")
+        raise ValueError(f"{op}: {name} must be one integer or two, not {given!r}")
     # The operator refuses a tensor with too few axes.
     kept = (0, 0, *x.shape)[-2:]
     return [own if size is None else size for size, own in zip(sizes, kept, strict=True)]

@@ -6,9 +6,9 @@ import pytest
 import safetensors.numpy
 
 import lowcast
-from lowcast import _storage
 from lowcast._files import safetensors as _safetensors
-from lowcast._storage import Stored
+from lowcast._ops import tensor_file
+from lowcast._ops.tensor_file import SavedTensor
 
 ONE = np.ones(1, np.float32)
 
@@ -32,9 +32,9 @@ def exactly(field):
 
 
 ROUND_TRIPS = {
-    "per tensor": Stored(codes(2, 3), "int8", ONE, None, None, None),
-    "axis 0": Stored(codes(1, 3), "int8", ONE, np.int32([-3]), 0, None),
-    "special scales": Stored(
+    "per tensor": SavedTensor(codes(2, 3), "int8", ONE, None, None, None),
+    "axis 0": SavedTensor(codes(1, 3), "int8", ONE, np.int32([-3]), 0, None),
+    "special scales": SavedTensor(
         codes(3, 2, dtype=ml_dtypes.float8_e5m2),
         "float8_e5m2",
         np.float32([0, np.nan, np.inf]),
@@ -42,7 +42,7 @@ ROUND_TRIPS = {
         0,
         None,
     ),
-    "e8m0 blocks": Stored(
+    "e8m0 blocks": SavedTensor(
         codes(2, 16, dtype=np.uint8),
         "float4_e2m1fn",
         np.uint8([[0], [255]]).view(ml_dtypes.float8_e8m0fnu),
@@ -50,16 +50,16 @@ ROUND_TRIPS = {
         None,
         (1, 32),
     ),
-    "0-d": Stored(codes(), "int8", np.array(2, np.float32), None, None, ()),
-    "empty": Stored(codes(0, 4), "int8", ONE[:0], None, 0, None),
-    "strided": Stored(codes(4, 6).T[::-2], "int8", ONE, None, None, None),
+    "0-d": SavedTensor(codes(), "int8", np.array(2, np.float32), None, None, ()),
+    "empty": SavedTensor(codes(0, 4), "int8", ONE[:0], None, 0, None),
+    "strided": SavedTensor(codes(4, 6).T[::-2], "int8", ONE, None, None, None),
 }
 
 
 @pytest.mark.parametrize("name", ROUND_TRIPS)
 def test_every_field_survives(path, name):
-    _storage.save(path, ROUND_TRIPS[name])
-    assert list(map(exactly, _storage.load(path))) == list(map(exactly, ROUND_TRIPS[name]))
+    tensor_file.save(path, ROUND_TRIPS[name])
+    assert list(map(exactly, tensor_file.load(path))) == list(map(exactly, ROUND_TRIPS[name]))
 
 
 @pytest.mark.parametrize(
@@ -73,8 +73,8 @@ def test_every_field_survives(path, name):
     ids=["NCHW", "HWC", "NHWC", "NDHWC"],
 )
 def test_the_layout_survives_and_other_readers_need_not_know_it(path, array):
-    _storage.save(path, Stored(array, "int8", ONE, None, None, None))
-    loaded = _storage.load(path).codes
+    tensor_file.save(path, SavedTensor(array, "int8", ONE, None, None, None))
+    loaded = tensor_file.load(path).codes
     assert loaded.strides == array.strides
     assert loaded.flags.writeable
     np.testing.assert_array_equal(loaded, array)

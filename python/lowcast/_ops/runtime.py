@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import _core
+from lowcast import _core
 
 
 @dataclass(frozen=True)

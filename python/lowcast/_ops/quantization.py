@@ -8,34 +8,34 @@ from typing import Any, NamedTuple, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from . import _arrays
-from ._arrays import Placed
-from ._cuda import Call
+from lowcast import _arrays
+from lowcast._arrays import CpuOrGpuArray
+from lowcast._arrays.cuda import Call
 
 BlockLike: TypeAlias = int | Sequence[int]
 
 
-class Parts(NamedTuple):
+class Quantization(NamedTuple):
     """With neither an axis nor a block, there is one scale."""
 
     format: str
-    scale: Placed
-    zero_point: Placed | None
+    scale: CpuOrGpuArray
+    zero_point: CpuOrGpuArray | None
     axis: int | None
     block: tuple[int, ...] | None
 
-    def map(self, change: Callable[[str, Placed], Placed]) -> "Parts":
+    def map(self, change: Callable[[str, CpuOrGpuArray], CpuOrGpuArray]) -> "Quantization":
         """``change`` gets the name and the value of each array."""
         zero_point = None if self.zero_point is None else change("zero_point", self.zero_point)
         return self._replace(scale=change("scale", self.scale), zero_point=zero_point)
 
 
-def unscaled(format: str) -> Parts:
-    """Parts that fit any shape, for asking the core about a shape or a format alone."""
-    return Parts(format, np.ones(1, np.float32), None, None, None)
+def unscaled(format: str) -> Quantization:
+    """One that fits any shape, for asking the core about a shape or a format alone."""
+    return Quantization(format, np.ones(1, np.float32), None, None, None)
 
 
-def from_arguments(
+def read_quantization(
     op: str,
     shape: tuple[int, ...],
     format: str,
@@ -46,7 +46,7 @@ def from_arguments(
     gpu: Call | None = None,
     *,
     float_offsets: bool = False,
-) -> Parts:
+) -> Quantization:
     """Converts types and spreads single numbers. The core checks the result.
 
     With ``float_offsets``, a zero point given as floats stays float32. Otherwise it becomes int32.
@@ -66,7 +66,7 @@ def from_arguments(
     elif axis is not None and 0 <= axis < len(shape):
         scales = _per_channel("scale", scales, shape, axis, gpu)
     if zero_point is None:
-        return Parts(format, scales, None, axis, extents)
+        return Quantization(format, scales, None, axis, extents)
 
     zero_points = _arrays.numbers(op, "zero_point", zero_point, gpu)
     if float_offsets and zero_points.dtype.kind not in "iu":
@@ -79,7 +79,7 @@ def from_arguments(
         zero_points = _arrays.filled("zero_point", scales.shape, zero_points, gpu)
     elif axis is not None and 0 <= axis < len(shape):
         zero_points = _per_channel("zero_point", zero_points, shape, axis, gpu)
-    return Parts(format, scales, zero_points, axis, extents)
+    return Quantization(format, scales, zero_points, axis, extents)
 
 
 def as_shape(op: str, name: str, extents: Any) -> tuple[int, ...]:
@@ -96,8 +96,8 @@ def _integer(op: str, name: str, value: Any) -> int:
 
 
 def _per_channel(
-    name: str, array: Placed, shape: tuple[int, ...], axis: int, gpu: Call | None
-) -> Placed:
+    name: str, array: CpuOrGpuArray, shape: tuple[int, ...], axis: int, gpu: Call | None
+) -> CpuOrGpuArray:
     """Makes a vector of one number, or of what a reduction with ``keepdims`` returns."""
     if array.ndim == 0:
         return _arrays.filled(name, (shape[axis],), array, gpu)

@@ -2,6 +2,7 @@
 
 from .array import DeviceArray, overlap, reshaped
 from .call import Call, call_for, call_on, check_device, device_of, parse_device
+from .rows import gathered, viewed
 
 __all__ = [
     "Call",
@@ -10,7 +11,9 @@ __all__ = [
     "call_on",
     "check_device",
     "device_of",
+    "gathered",
     "overlap",
     "parse_device",
     "reshaped",
+    "viewed",
 ]

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from lowcast import _core, _dlpack
+from lowcast import _core
+from lowcast._arrays import dlpack
 
 from . import memory, streams
 from .array import DeviceArray, wrap
@@ -48,10 +49,10 @@ class Call:
 
     def borrow(self, tensor: object) -> DeviceArray:
         """Another library's tensor, on this call's device."""
-        tensor = _dlpack.exportable(tensor)
+        tensor = dlpack.exportable(tensor)
         capsule = memory.capsule_of(tensor, self.stream)
         owner, address, shape, steps, code, bits, writable = _core.take_capsule(capsule)
-        dtype = _dlpack.dtype_of(tensor, code, bits)
+        dtype = dlpack.dtype_of(tensor, code, bits)
         strides = tuple(step * dtype.itemsize for step in steps)
         loan = memory.Loan(tensor, owner, self.stream)
         loan.use(self.stream, writes=False)
@@ -128,7 +129,7 @@ def device_of(tensor: Any) -> int | None:
         kind, number = tensor.__dlpack_device__()
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
         return None  # Reading it will say what is wrong.
-    return int(number) if kind in _dlpack.CUDA_DEVICES else None
+    return int(number) if kind in dlpack.CUDA_DEVICES else None
 
 
 def check_device(op: str, name: str, tensor: object, gpu: Call | None) -> None:

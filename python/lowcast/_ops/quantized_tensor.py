@@ -1,17 +1,18 @@
 """The quantized tensor."""
 
 import os
-from typing import Any, TypeVar, overload
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import _arrays, _core, _cuda, _parts, _storage
-from ._arrays import Array, Placed, TensorLike
-from ._cuda import Call, DeviceArray
-from ._parts import BlockLike, Parts
+from lowcast import _arrays, _core
+from lowcast._arrays import Array, CpuOrGpuArray, TensorLike, cuda
+from lowcast._arrays.cuda import Call, DeviceArray
 
-Out = TypeVar("Out")
+from . import indexing, tensor_file
+from .quantization import BlockLike, Quantization, read_quantization, unscaled
 
 
 class QuantizedTensor:
@@ -21,6 +22,9 @@ class QuantizedTensor:
     one scale. The arrays are kept, not copied, where they already have the right type. If
     the codes are on a GPU, the scales and zero points are put there too.
 
+    ``len``, indexing and iteration work on rows, the first axis, as they do for a NumPy array:
+    ``q[i].dequantize()`` is exactly ``q.dequantize()[i]``.
+
     Args:
         codes: As ``cast`` returns them. An 8-bit float format's may also be uint8.
         scale: Not negative: one value, one per index of ``axis``, or one per block.
@@ -28,12 +32,12 @@ class QuantizedTensor:
         block: The block's extents. Missing leading ones are 1, and edge blocks may be partial.
     """
 
-    __slots__ = ("__weakref__", "_codes", "_parts")
+    __slots__ = ("__weakref__", "_codes", "_quantization")
     # Pickles name the class by its public path.
     __module__ = "lowcast"
 
-    _codes: Placed
-    _parts: Parts
+    _codes: CpuOrGpuArray
+    _quantization: Quantization
 
     def __init__(
         self,
@@ -47,63 +51,63 @@ class QuantizedTensor:
         stream: object = None,
     ) -> None:
         op = "QuantizedTensor"
-        gpu = _cuda.call_for(op, codes, stream)
+        gpu = cuda.call_for(op, codes, stream)
         array = _arrays.codes(op, codes, format, gpu)
-        shape, _ = _core.geometry(array, _parts.unscaled(format))
-        parts = _parts.from_arguments(
+        shape, _ = _core.geometry(array, unscaled(format))
+        quantization = read_quantization(
             op, shape, format, scale, zero_point, axis, block, gpu, float_offsets=True
         )
-        _core.validate(array, parts)
+        _core.validate(array, quantization)
         dtype = _core.format_info(format)[-1]
         if gpu is not None:
-            parts = parts.map(
+            quantization = quantization.map(
                 lambda name, part: (
                     part if isinstance(part, DeviceArray) else gpu.duplicate(name, part)
                 )
             )
         self._codes = array.view(dtype) if array.dtype.isnative else array.astype(dtype)
-        self._parts = parts
+        self._quantization = quantization
 
     @property
-    def codes(self) -> Placed:
+    def codes(self) -> CpuOrGpuArray:
         """The stored codes: what PyTorch calls ``int_repr()``."""
         return self._codes
 
     @property
-    def scale(self) -> Placed:
+    def scale(self) -> CpuOrGpuArray:
         """One for each block: float32, or float8_e8m0fnu where it was given as that."""
-        return self._parts.scale
+        return self._quantization.scale
 
     @property
-    def zero_point(self) -> Placed | None:
+    def zero_point(self) -> CpuOrGpuArray | None:
         """In the scale's shape: int32, or float32 from ``dynamic_quant``. None if symmetric."""
-        return self._parts.zero_point
+        return self._quantization.zero_point
 
     @property
     def format(self) -> str:
-        return self._parts.format
+        return self._quantization.format
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values, with a 4-bit format's last axis unpacked."""
-        return _core.geometry(self._codes, self._parts)[0]
+        return _core.geometry(self._codes, self._quantization)[0]
 
     @property
     def block(self) -> tuple[int, ...]:
         """The extent, along each axis, of the elements that share a scale."""
-        return _core.geometry(self._codes, self._parts)[1]
+        return _core.geometry(self._codes, self._quantization)[1]
 
     @property
     def qscheme(self) -> str:
         """``per_tensor_affine``, ``per_channel_affine`` or ``per_block_affine``."""
-        if self._parts.axis is not None:
+        if self._quantization.axis is not None:
             return "per_channel_affine"
-        return "per_tensor_affine" if self._parts.block is None else "per_block_affine"
+        return "per_tensor_affine" if self._quantization.block is None else "per_block_affine"
 
     @property
     def axis(self) -> int | None:
         """The channel axis, counted from the front. None unless the scheme is per channel."""
-        return self._parts.axis
+        return self._quantization.axis
 
     @property
     def device(self) -> str:
@@ -116,22 +120,16 @@ class QuantizedTensor:
         arrays = (self.codes, self.scale, self.zero_point)
         return sum(array.nbytes for array in arrays if array is not None)
 
-    @overload
-    def dequantize(
-        self, dtype: DTypeLike = ..., *, out: None = ..., stream: object = ...
-    ) -> Placed: ...
-    @overload
-    def dequantize(self, dtype: DTypeLike = ..., *, out: Out, stream: object = ...) -> Out: ...
     def dequantize(
         self, dtype: DTypeLike = "float32", *, out: object = None, stream: object = None
-    ) -> object:
+    ) -> CpuOrGpuArray:
         """Returns the values: computed in float32, then rounded to float16 or bfloat16 if asked."""
         op = "dequantize"
-        gpu = _cuda.call_for(op, self._codes, stream, out)
+        gpu = cuda.call_for(op, self._codes, stream, out)
         values = _core.dequantize(
             self._codes,
-            self._parts,
-            _arrays.float_dtype(op, dtype),
+            self._quantization,
+            _arrays.result_dtype(op, dtype),
             _arrays.output(op, "out", out, gpu),
             gpu,
         )
@@ -143,27 +141,27 @@ class QuantizedTensor:
         Copying from a GPU waits for it. Between two GPUs, ``stream`` is of the second.
         """
         op = "to"
-        number = _cuda.parse_device(op, device)
-        if number == _cuda.device_of(self._codes):
+        number = cuda.parse_device(op, device)
+        if number == cuda.device_of(self._codes):
             return self
         target = None if number is None else Call(op, number, stream)
-        source = _cuda.call_for(op, self._codes, stream if target is None else None)
+        source = cuda.call_for(op, self._codes, stream if target is None else None)
 
-        def moved(name: str, array: Any) -> Placed:
+        def moved(name: str, array: Any) -> CpuOrGpuArray:
             on_host = array if source is None else source.to_host(name, array)
             return on_host if target is None else target.duplicate(name, on_host)
 
-        return wrap(moved("codes", self._codes), self._parts.map(moved))
+        return wrap(moved("codes", self._codes), self._quantization.map(moved))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, which appears under its name only when it is complete."""
         on_host = self.to("cpu")
-        _storage.save(path, _storage.Stored(on_host._codes, *on_host._parts))
+        tensor_file.save(path, tensor_file.SavedTensor(on_host._codes, *on_host._quantization))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "QuantizedTensor":
         """Reads a file that ``save`` wrote, to the CPU."""
-        stored = _storage.load(path)
+        stored = tensor_file.load(path)
         tensor = cls.__new__(cls)
         try:
             tensor._restore(**stored._asdict())
@@ -171,30 +169,54 @@ class QuantizedTensor:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
         return tensor
 
+    def __len__(self) -> int:
+        if self._codes.ndim == 0:
+            raise TypeError("QuantizedTensor: a tensor with no axes has no length")
+        return self.shape[0]
+
+    def __getitem__(self, index: object) -> "QuantizedTensor":
+        """Rows, by an integer, a slice, an array of integers or a mask.
+
+        An integer or a slice gives a view of the codes. Where other rows use the same scales,
+        the view's are read-only, so that it cannot change those rows as an ``out``.
+        """
+        return wrap(*indexing.select(self._codes, self._quantization, index))
+
+    def __iter__(self) -> Iterator["QuantizedTensor"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        """Always true. Otherwise ``len`` would decide, and fail for a tensor with no axes."""
+        return True
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        """Otherwise NumPy would take it for nested sequences, and make an object of each value."""
+        raise TypeError("a QuantizedTensor is not an array; use its .dequantize() or its .codes")
+
     def __getstate__(self) -> dict[str, Any]:
         if self.device != "cpu":
             return {**self.to("cpu").__getstate__(), "device": self.device}
         # Before protocol 5, NumPy pickles channels-last codes as row-major ones.
         axes = sorted(range(self._codes.ndim), key=lambda axis: -abs(self._codes.strides[axis]))
-        return {"codes": self._codes.transpose(axes), "axes": axes, **self._parts._asdict()}
+        return {"codes": self._codes.transpose(axes), "axes": axes, **self._quantization._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        fields = {name: state[name] for name in Parts._fields}
+        fields = {name: state[name] for name in Quantization._fields}
         self._restore(state["codes"].transpose(np.argsort(state["axes"]).tolist()), **fields)
         moved = self.to(state.get("device", "cpu"))
-        self._codes, self._parts = moved._codes, moved._parts
+        self._codes, self._quantization = moved._codes, moved._quantization
 
     def _restore(self, codes: Array, **fields: Any) -> None:
         QuantizedTensor.__init__(self, codes, **fields)
         if np.ndim(fields["scale"]) == 0 and self.qscheme == "per_tensor_affine":
             # dynamic_quant gives a vector one scale with no axes.
-            self._parts = self._parts.map(lambda _, part: part.reshape(()))
+            self._quantization = self._quantization.map(lambda _, part: part.reshape(()))
 
     def __repr__(self) -> str:
         granularity = ""
         if self.axis is not None:
             granularity = f", axis={self.axis}"
-        elif self._parts.block is not None:
+        elif self._quantization.block is not None:
             granularity = f", block={self.block}"
         device = "" if self.device == "cpu" else f", device={self.device!r}"
         return (
@@ -203,11 +225,11 @@ class QuantizedTensor:
         )
 
 
-def wrap(codes: Placed, parts: Parts) -> QuantizedTensor:
+def wrap(codes: CpuOrGpuArray, quantization: Quantization) -> QuantizedTensor:
     """A tensor from what the core has already checked."""
     tensor = QuantizedTensor.__new__(QuantizedTensor)
     tensor._codes = codes
-    tensor._parts = parts
+    tensor._quantization = quantization
     return tensor
 
 
@@ -215,96 +237,3 @@ def checked(op: str, name: str, tensor: object) -> QuantizedTensor:
     if not isinstance(tensor, QuantizedTensor):
         raise TypeError(f"{op}: {name} must be a QuantizedTensor, not {type(tensor).__name__}")
     return tensor
-
-
-def checked_out(op: str, out: object, format: str, gpu: Call | None) -> QuantizedTensor:
-    tensor = checked(op, "out", out)
-    if tensor.format != format:
-        raise ValueError(f"{op}: out must have the format {format}, not {tensor.format}")
-    _cuda.check_device(op, "out", tensor._codes, gpu)
-    return tensor
-
-
-def arrays_to_fill(
-    op: str, out: object, format: str, gpu: Call | None = None
-) -> tuple[Placed, Placed, Placed | None] | None:
-    """``out`` as the core takes it, for an operator that computes its own scales."""
-    if out is None:
-        return None
-    tensor = checked_out(op, out, format, gpu)
-    return tensor.codes, tensor.scale, tensor.zero_point
-
-
-def computed(format: str, result: "_core._Scaled", out: QuantizedTensor | None) -> QuantizedTensor:
-    """The result of such an operator."""
-    parts = Parts(format, *result[1:])
-    if out is None:
-        return wrap(result[0], parts)
-    out._parts = parts
-    return out
-
-
-def codes_to_fill(
-    op: str, out: object, parts: Parts, inputs: tuple[Placed, ...], gpu: Call | None = None
-) -> Placed | None:
-    """The codes of ``out``, once it is known that ``finish`` can give it these scales."""
-    if out is None:
-        return None
-    tensor = checked_out(op, out, parts.format, gpu)
-    for name in ("scale", "zero_point"):
-        held, given = getattr(tensor, name), getattr(parts, name)
-        if held is given:
-            continue
-        if held is None or given is None or (held.dtype, held.shape) != (given.dtype, given.shape):
-            raise ValueError(
-                f"{op}: out.{name} must be {_described(given)}, not {_described(held)}"
-            )
-        if not _arrays.is_writable(held):
-            raise ValueError(f"{op}: out.{name} is read-only")
-        if any(_arrays.overlap(held, other) for other in (*inputs, tensor.codes)):
-            raise ValueError(f"{op}: out.{name} overlaps an input or out.codes in memory")
-    return tensor.codes
-
-
-def finish(
-    codes: Placed, parts: Parts, out: QuantizedTensor | None, gpu: Call | None = None
-) -> QuantizedTensor:
-    """The result of an operator whose scales were given. It never shares them with the caller."""
-    if out is None:
-        return wrap(codes, parts.map(_copy if gpu is None else gpu.duplicate))
-    if gpu is None:
-        _store_on_host(parts, out)
-    else:
-        _store_on_gpu(parts, out, gpu)
-    out._parts = parts._replace(scale=out.scale, zero_point=out.zero_point)
-    return out
-
-
-def _copy(_name: str, array: Array) -> Array:
-    return array.copy()
-
-
-def _store_on_host(parts: Parts, out: QuantizedTensor) -> None:
-    parts = parts.map(_copy)  # They may lie in the arrays that they are to fill.
-    for held, given in ((out.scale, parts.scale), (out.zero_point, parts.zero_point)):
-        if held is not None and held.flags.writeable:
-            held[...] = given
-
-
-def _store_on_gpu(parts: Parts, out: QuantizedTensor, gpu: Call) -> None:
-    def set_aside(name: str, given: Placed) -> Placed:
-        is_in_the_way = given is not getattr(out, name) and any(
-            held is not None and _arrays.overlap(held, given)
-            for held in (out.scale, out.zero_point)
-        )
-        return gpu.duplicate(name, given) if is_in_the_way else given
-
-    parts = parts.map(set_aside)
-    for name in ("scale", "zero_point"):
-        held, given = getattr(out, name), getattr(parts, name)
-        if held is not given:
-            gpu.copy(name, given, held)
-
-
-def _described(array: Placed | None) -> str:
-    return "None" if array is None else f"{array.dtype.name} of shape {list(array.shape)}"

@@ -3,10 +3,9 @@
 import os
 from pathlib import Path
 
+from lowcast import _arrays, _core
+from lowcast._arrays import Array, TensorLike, cuda
 from lowcast._files.atomic_write import atomic_write
-
-from . import _arrays, _core, _cuda
-from ._arrays import Array, TensorLike
 
 # No saved calibrator is this long, so a model's weights are refused without being read.
 _MAX_FILE_BYTES = 4 << 20
@@ -46,9 +45,9 @@ class Calibrator:
         A batch with a NaN or an Inf raises ``ValueError``, and none of it is counted. One on a GPU
         is copied to the CPU, on ``stream``, and this waits for it.
         """
-        gpu = _cuda.call_for("Calibrator.update", x, stream)
+        gpu = cuda.call_for("Calibrator.update", x, stream)
         batch = _arrays.values("Calibrator.update", "x", x, gpu)
-        if gpu is not None and isinstance(batch, _cuda.DeviceArray):
+        if gpu is not None and isinstance(batch, cuda.DeviceArray):
             batch = gpu.to_host("x", batch)
         self._core.update(batch)
         return self

@@ -14,7 +14,7 @@ VERSION = 1
 _CHANNEL_AXIS = {3: 0, 4: 1, 5: 1}
 
 
-class Stored(NamedTuple):
+class SavedTensor(NamedTuple):
     """A QuantizedTensor's fields. With neither `axis` nor `block` it is quantized per tensor."""
 
     codes: NDArray[Any]
@@ -25,7 +25,7 @@ class Stored(NamedTuple):
     block: tuple[int, ...] | None
 
 
-def save(path: str | os.PathLike[str], stored: Stored) -> None:
+def save(path: str | os.PathLike[str], stored: SavedTensor) -> None:
     arrays = {"codes": stored.codes, "scale": stored.scale}
     if stored.zero_point is not None:
         arrays["zero_point"] = stored.zero_point
@@ -39,7 +39,7 @@ def save(path: str | os.PathLike[str], stored: Stored) -> None:
     safetensors.write(path, arrays, metadata)
 
 
-def load(path: str | os.PathLike[str]) -> Stored:
+def load(path: str | os.PathLike[str]) -> SavedTensor:
     """Read the fields back. Whether they agree with each other is for the caller to check."""
     header = safetensors.read_header(path)
     try:
@@ -62,7 +62,7 @@ def _check_version(text: str | None) -> None:
         raise ValueError(f"there is no format version {version}")
 
 
-def _read_version_1(header: safetensors.Header) -> Stored:
+def _read_version_1(header: safetensors.Header) -> SavedTensor:
     tensors, metadata = header.tensors, header.metadata
     if tensors.keys() - {"zero_point"} != {"codes", "scale"}:
         raise ValueError(
@@ -75,7 +75,7 @@ def _read_version_1(header: safetensors.Header) -> Stored:
         axis = _integer("lowcast.axis", text)
     if (text := metadata.get("lowcast.block")) is not None:
         block = tuple(_integer("lowcast.block", part) for part in text.split(",")) if text else ()
-    return Stored(
+    return SavedTensor(
         codes=_in_layout(tensors["codes"].read(), metadata.get("lowcast.layout")),
         format=metadata["lowcast.format"],
         scale=tensors["scale"].read(),

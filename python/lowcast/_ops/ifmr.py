@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from . import _arrays, _core, _cuda
-from ._arrays import Array, Placed, TensorLike
+from lowcast import _arrays, _core
+from lowcast._arrays import Array, CpuOrGpuArray, TensorLike, cuda
+from lowcast._arrays.cuda import Call
 
 
 def ifmr(
@@ -19,9 +20,10 @@ def ifmr(
     search_step: float = 0.01,
     with_offset: bool = True,
     bits: int = 8,
+    ascend_epsilon: bool = False,
     out: tuple[Any, Any] | None = None,
     stream: object = None,
-) -> tuple[Placed, Placed]:
+) -> tuple[CpuOrGpuArray, CpuOrGpuArray]:
     """Returns the ``(scale, offset)`` whose clipping range gives the least squared error.
 
     Both are float32 of shape ``[1]``, and ``quantize(x, "int8", *ifmr(x))`` works as written.
@@ -37,9 +39,10 @@ def ifmr(
             starting one. At most 4,096.
         with_offset: If false, the range is symmetric and the offset is 0.
         bits: The width of the signed integers, from 2 to 16.
+        ascend_epsilon: If true, a scale below float32's epsilon becomes 1, as in Ascend's operator.
     """
     op = "ifmr"
-    gpu = _cuda.call_for(op, data, stream, out)
+    gpu = cuda.call_for(op, data, stream, out)
     result = _core.ifmr(
         _arrays.values(op, "data", data, gpu),
         _histogram(gpu, data_min=data_min, data_max=data_max, cumsum=cumsum),
@@ -48,15 +51,14 @@ def ifmr(
         (search_start, search_end, search_step),
         with_offset,
         bits,
+        ascend_epsilon,
         *_arrays.output_pair(op, ("scale", "offset"), out, gpu),
         gpu,
     )
     return result if out is None else out
 
 
-def _histogram(
-    gpu: _cuda.Call | None, **inputs: TensorLike | None
-) -> tuple[float, float, Array] | None:
+def _histogram(gpu: Call | None, **inputs: TensorLike | None) -> tuple[float, float, Array] | None:
     missing = [name for name, value in inputs.items() if value is None]
     if len(missing) == len(inputs):
         return None
@@ -72,10 +74,10 @@ def _histogram(
     )
 
 
-def _on_host(name: str, value: object, gpu: _cuda.Call | None) -> Array:
+def _on_host(name: str, value: object, gpu: Call | None) -> Array:
     """The search waits for the GPU in any case, so these are checked as the CPU's are."""
     array = _arrays.numbers("ifmr", name, value, gpu)
-    if gpu is not None and isinstance(array, _cuda.DeviceArray):
+    if gpu is not None and isinstance(array, cuda.DeviceArray):
         return gpu.to_host(name, array)
     return array
 

@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from lowcast import _core, _dlpack
+from lowcast import _core
+from lowcast._arrays import dlpack
 
 from . import streams
 from .memory import Memory
@@ -82,7 +83,7 @@ class DeviceArray:
         return Call("numpy", self._memory.device, stream).to_host("the array", self)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _dlpack.CUDA, self._memory.device
+        return dlpack.CUDA, self._memory.device
 
     def __dlpack__(
         self,
@@ -93,7 +94,7 @@ class DeviceArray:
         copy: bool | None = None,
     ) -> object:
         device = self._memory.device
-        exporter = _core.exporter(self, device, _dlpack.code_of(self._dtype))
+        exporter = _core.exporter(self, device, dlpack.code_of(self._dtype))
         capsule = exporter.__dlpack__(max_version=max_version, dl_device=dl_device, copy=copy)
         if stream != -1:  # With -1, the consumer sees to the order itself.
             theirs = streams.of_consumer(device, stream)

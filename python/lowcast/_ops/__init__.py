@@ -1,0 +1,1 @@
+"""The NumPy interface: QuantizedTensor, Calibrator, and a file for each operator."""
