@@ -13,7 +13,7 @@ CXX_FILES := $(shell find include src adapters tests bench examples -name '*.cc'
 CORE_FILES := $(filter include/% src/% adapters/%,$(CXX_FILES))
 BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard cmake/*.cmake adapters/*/CMakeLists.txt)
 
-.PHONY: demo test test-large test-loaders gpu-check lint format bench clean
+.PHONY: demo test test-large test-loaders gpu-check lint format docs bench clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.lowcast
@@ -57,6 +57,9 @@ format: $(VENV)/.group-lint
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+docs: $(VENV)/.group-docs
+	$(BIN)/mkdocs build
 
 clean:
 	rm -rf $(VENV) build

@@ -1,0 +1,87 @@
+site_name: lowcast
+site_description: Fast, exact low-precision tensor operators, and a checkpoint converter
+site_dir: build/site
+# So that the site can be read from its files, with no server.
+use_directory_urls: false
+
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false # Web fonts would come from another host.
+  features: [content.code.copy, navigation.footer, navigation.tabs]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          # The source is read, not imported, so the site needs no build of lowcast and no torch.
+          paths: [python]
+          options:
+            allow_inspection: false
+            # One entry of a docstring may describe several arguments.
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            filters: public
+            heading_level: 2
+            merge_init_into_class: true
+            separate_signature: true
+            show_if_no_docstring: true
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - Home: index.md
+  - Guides:
+      - Installation: guides/installation.md
+      - Tutorial: guides/tutorial.md
+      - Comparing formats: guides/compare.md
+      - Quantizing a checkpoint: guides/checkpoints.md
+      - Loaders: guides/loaders.md
+      - Calibrating a checkpoint: guides/calibrate.md
+      - Running a PyTorch model in int8: guides/int8-models.md
+      - PyTorch operators: guides/pytorch.md
+      - C++: guides/cpp.md
+      - CUDA: guides/cuda.md
+      - Ascend scripts: guides/ascend.md
+      - ONNX: guides/onnx.md
+  - Reference:
+      - Glossary: reference/glossary.md
+      - Command line: reference/command-line.md
+      - A checkpoint's files: reference/checkpoint-files.md
+      - Arrays, errors and threads: reference/arrays.md
+      - Number formats: reference/formats.md
+      - Quantized tensors: reference/quantized-tensor.md
+      - dynamic_quant: reference/dynamic-quant.md
+      - quant_max: reference/quant-max.md
+      - block_quant and mx_quant: reference/block-quant.md
+      - Scaled casts: reference/scale-cast.md
+      - ifmr: reference/ifmr.md
+      - Calibrator: reference/calibrator.md
+      - adaptive_avg_pool2d: reference/adaptive-avg-pool2d.md
+      - The torch_npu calls: reference/torch-npu-calls.md
+      - File formats: reference/file-format.md
+      - Operator speed: reference/performance.md
+      - Conversion speed: reference/conversion-speed.md
+  - Python API:
+      - lowcast: reference/api/lowcast.md
+      - lowcast.torch: reference/api/torch.md
+      - lowcast.checkpoint: reference/api/checkpoint.md
+      - lowcast.onnx: reference/api/onnx.md
+      - lowcast.npu: reference/api/npu.md
+  - Internals:
+      - Architecture: internals/architecture.md
+      - Inside the core: internals/core.md
+      - Extending lowcast: internals/extending.md
