@@ -289,13 +289,20 @@ nb::object py_pool(handle x, handle height, handle width, handle out, handle gpu
   return pooled.array;
 }
 
+std::string listed(const Dims& shape) { return nb::repr(nb::list(to_tuple(shape))).c_str(); }
+
 nb::object py_pool_backward(handle grad_output, handle height, handle width, handle out,
                             handle gpu) {
   Arguments arguments("adaptive_avg_pool2d_backward", gpu);
   const TensorView gradient = arguments.input("grad_output", grad_output);
   const PoolSize size = pool_size(arguments, gradient.shape, height, width, "input_size");
-  const Output grad_input =
-      arguments.output("out", out, adaptive_avg_pool2d_backward_spec(gradient.spec(), size));
+  const TensorSpec spec = adaptive_avg_pool2d_backward_spec(gradient.spec(), size);
+  const Output grad_input = arguments.output("out", out, spec);
+  // The core takes the size from its output, so it cannot see that `out` has another.
+  if (grad_input.view.shape != spec.shape) {
+    arguments.fail("out must have shape " + listed(spec.shape) + ", not " +
+                   listed(grad_input.view.shape));
+  }
   arguments.run([&](const Context& context) {
     adaptive_avg_pool2d_backward(context, gradient, grad_input.view);
   });

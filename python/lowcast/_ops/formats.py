@@ -12,6 +12,8 @@ from lowcast import _core
 class FormatInfo:
     """What a number format holds, and how its codes are stored."""
 
+    __module__ = "lowcast"  # Pickles name the class by it.
+
     name: str
     bits: int
     min: float

@@ -10,6 +10,8 @@ from lowcast import _core
 class CudaStatus:
     """Whether operators can run on a GPU."""
 
+    __module__ = "lowcast"  # Pickles name the class by it.
+
     built: bool
     """Whether this build has the CUDA back end."""
     devices: tuple[str, ...]

@@ -82,7 +82,7 @@ FLOAT32_FORMS = {
 
 
 def assert_same_result(name, actual, expected):
-    if name not in ("pool", "squared_error"):
+    if name not in ("pool", "pool backward", "squared_error"):
         return assert_same_bits(actual, expected)
     # The layout sets the order of a sum of floats.
     for got, wanted in zip(arrays_of(actual), arrays_of(expected), strict=True):

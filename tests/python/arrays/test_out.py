@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import lowcast
-from operator_calls import WITH_OUT
+from operator_calls import TWO_STEPS, WITH_OUT
 from support import arrays_of, assert_same_bits, at_byte_offset, channels_last, normal, to_torch
 
 X = normal((2, 3, 5, 46))
@@ -60,7 +60,15 @@ def test_out_is_filled_and_returned(name, placement):
         arrays = [PLACEMENTS[placement](array) for array in blanks_for(expected)]
         out = in_the_form_of(expected, arrays)
         assert WITH_OUT[name](x, out=out) is out
-        assert_same_bits(tuple(arrays), expected)
+        if name == "pool backward":  # The layout of `out` decides the order of its sums.
+            np.testing.assert_allclose(out, expected, atol=1e-5)
+        else:
+            assert_same_bits(tuple(arrays), expected)
+
+
+def test_the_gradient_of_pooling_has_the_size_that_was_asked_for():
+    with pytest.raises(ValueError, match=r"out must have shape \[2, 3, 7, 3\], not \[2, 3, 7, 4\]"):
+        WITH_OUT["pool backward"](X, out=np.empty((2, 3, 7, 4), np.float32))
 
 
 @pytest.mark.parametrize("name", WITH_OUT)
@@ -150,14 +158,14 @@ def test_another_kind_of_object_is_refused(name, out):
         WITH_OUT[name](X, out=out)
 
 
-@pytest.mark.parametrize("name", sorted(WITH_OUT.keys() - {"decode", "dequantize", "pool codes"}))
+@pytest.mark.parametrize("name", sorted(WITH_OUT.keys() - set(TWO_STEPS)))
 def test_overlap_with_x_is_refused(name):
     result = WITH_OUT[name](X)
     for part, array in enumerate(arrays_of(result)):
         x = np.zeros_like(X)
         arrays = blanks_for(result)
         arrays[part] = np.ndarray(array.shape, array.dtype, x, x.nbytes - array.nbytes)
-        with pytest.raises(ValueError, match=r"out.* overlaps"):
+        with pytest.raises(ValueError, match=r"(out|grad_input).* overlaps"):
             WITH_OUT[name](x, out=in_the_form_of(result, arrays))
         assert not x.any()
 

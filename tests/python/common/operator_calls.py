@@ -22,6 +22,10 @@ ELEMENTWISE = {
     "dequantize": lambda x, **options: _quantized(x).dequantize("bfloat16", **options),
     "quant_max": lambda x, **options: lowcast.quant_max(x, 90, "float8_e5m2", **options),
     "grouped_quant_max": _grouped_quant_max,
+    "scale_cast": lambda x, **options: lowcast.scale_cast(x, "int8", 40, 0.5, **options),
+    "scale_decode": lambda x, **options: lowcast.scale_decode(
+        lowcast.cast(x, "int8"), "int8", 0.1, 3, **options
+    ),
 }
 WITH_OUT = ELEMENTWISE | {
     "pertoken": lambda x, **options: lowcast.dynamic_quant(x, **options),
@@ -34,5 +38,24 @@ WITH_OUT = ELEMENTWISE | {
     "ifmr": lambda x, **options: lowcast.ifmr(x, **options),
     "pool": lambda x, **options: lowcast.adaptive_avg_pool2d(x, (2, 3), **options),
     "pool codes": lambda x, **options: lowcast.adaptive_avg_pool2d(_quantized(x), 2, **options),
+    "pool bare codes": lambda x, **options: lowcast.quantized_adaptive_avg_pool2d(
+        lowcast.cast(x, "int8"), 2, -1, **options
+    ),
+    "pool backward": lambda x, **options: lowcast.adaptive_avg_pool2d_backward(
+        x, (7, 3), **options
+    ),
+    "matmul_epilogue": lambda x, **options: lowcast.matmul_epilogue(
+        lowcast.cast(x, "int32"), 0.3, dtype="bfloat16", **options
+    ),
 }
+# These make another call first, which gets no options.
+TWO_STEPS = (
+    "decode",
+    "dequantize",
+    "matmul_epilogue",
+    "pool bare codes",
+    "pool codes",
+    "scale_decode",
+    "squared_error",
+)
 ALL = WITH_OUT | {"squared_error": lambda x: lowcast.squared_error(x, _quantized(x))}

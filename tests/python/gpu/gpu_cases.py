@@ -14,6 +14,7 @@ import lowcast
 import lowcast.torch as lt
 import operator_calls
 import torch_calls
+from row_indices import QUANTIZERS, random_cases
 from support import arrays_of, assert_same_bits, channels_last, normal, to_torch
 from torch_calls import assert_same_tensors, randn, tensors_of
 
@@ -145,6 +146,32 @@ class NumPyInterface(Case):
                 check_arrays("", moved, q)
                 check_arrays("", moved.dequantize(), q.dequantize())
 
+    def test_grouped_scale_cast(self):
+        given = (randn(6, 8), randn(2, 8) * 30, torch.tensor([2, 6]))
+        x, scale, ends = (tensor.cuda() for tensor in given)
+        out = torch.empty(6, 8, dtype=torch.int8, device="cuda")
+        self.assertIs(lowcast.grouped_scale_cast(x, "int8", scale, ends, 0.5, out=out), out)
+        assert_same_tensors(out.cpu(), lt.grouped_scale_cast(given[0], "int8", *given[1:], 0.5))
+
+    def test_int_mm_names_the_function_for_a_gpu(self):
+        a = torch.ones(2, 2, dtype=torch.int8, device="cuda")
+        with self.assertRaisesRegex(ValueError, r"lowcast\.torch\.int_mm"):
+            lowcast.int_mm(a, a)
+
+    def test_rows_of_a_quantized_tensor(self):
+        for name in QUANTIZERS:
+            for q, indices in random_cases(name, count=4):
+                moved = q.to("cuda")
+                for index in indices:
+                    with self.subTest(name, q=q, index=index):
+                        assert_same_bits(on_cpu(moved[index]), q[index])
+                        assert_same_bits(on_cpu(moved[index].dequantize()), q.dequantize()[index])
+
+    def test_an_index_on_the_gpu(self):
+        q = lowcast.dynamic_quant(randn(4, 6))
+        for index in (torch.tensor([3, -4, 3]), torch.arange(4) > 1):
+            assert_same_bits(on_cpu(q.to("cuda")[index.cuda()]), q[index])
+
     def test_a_side_stream_waits_for_the_input_and_is_waited_for(self):
         data, side = randn(512, 512), torch.cuda.Stream()
         source = data.cuda()
@@ -171,7 +198,7 @@ class NumPyInterface(Case):
         data = randn(*SHAPE)
         for name, call in operator_calls.WITH_OUT.items():
             # These calls make a result on the way, or wait for the GPU.
-            if name not in ("decode", "dequantize", "pool codes", "ifmr"):
+            if name not in (*operator_calls.TWO_STEPS, "ifmr"):
                 with self.subTest(name):
                     self.check_replay(name, call, data)
 

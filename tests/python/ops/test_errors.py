@@ -290,5 +290,5 @@ def test_an_unknown_rounding_lists_those_of_the_format(format):
 )
 @pytest.mark.parametrize("name", ALL)
 def test_other_dtypes_are_refused_by_name(name, dtype):
-    with pytest.raises(TypeError, match=rf"^\w+: (x|data) .*\b{dtype}$"):
+    with pytest.raises(TypeError, match=rf"^\w+: (x|data|grad_output) .*\b{dtype}$"):
         ALL[name](np.ones((2, 3, 4, 6), dtype))

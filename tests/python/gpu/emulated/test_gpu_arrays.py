@@ -11,7 +11,7 @@ import torch
 
 import lowcast
 from emulated_cuda import DLPACK_CUDA, Stream, capturing, core_log, on_stream, relabel, torch_waits
-from operator_calls import ALL, WITH_OUT
+from operator_calls import ALL, TWO_STEPS, WITH_OUT
 from support import assert_same_bits, normal
 
 SIDE, OTHER = 0x70, 0x80
@@ -68,8 +68,8 @@ def waits():
 @pytest.mark.parametrize("name", ALL)
 def test_all_work_is_on_the_given_stream_and_device(name):
     x = Foreign(normal((2, 3, 4, 6)), device=1)
-    if name in ("decode", "dequantize", "pool codes", "squared_error"):
-        with on_stream(Stream(SIDE)):  # These make another call first.
+    if name in TWO_STEPS:
+        with on_stream(Stream(SIDE)):
             ALL[name](x)
     else:
         ALL[name](x, stream=SIDE)
