@@ -48,6 +48,7 @@ bench: $(BUILD)/.developer
 lint: $(VENV)/.group-lint $(BUILD)/.developer
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | \

@@ -144,7 +144,7 @@ class Evidence:
 
 
 def renames(source: Source) -> dict[str, list[str]]:
-    found = defaultdict(list)
+    found: dict[str, list[str]] = defaultdict(list)
     for trial in filter(None, map(trials.trial_of, source.model_types)):
         for name, others in trial.renames.items():
             found[name] += others

@@ -29,7 +29,8 @@ _LAYERS_NAMED = 8
 
 def quantized_share(selection: Selection) -> tuple[float, list[str]]:
     """The share of the linear weights that is quantized, and a note if that is low."""
-    quantized, causes, examples = 0, Counter[str](), {}
+    quantized, causes = 0, Counter[str]()
+    examples: dict[str, str] = {}
     for tensor in selection.tensors:
         reason = selection.reasons.get(tensor.name)
         if reason is None:

@@ -18,13 +18,6 @@ from torch import Tensor, nn
 from lowcast.checkpoint._formats.compressed_tensors import config_group, config_of
 from lowcast.checkpoint._schemes import SCHEMES
 
-from ._w8a8_linear import W8A8Linear
-
-
-def layers_of(model: nn.Module) -> dict[str, W8A8Linear]:
-    modules = model.named_modules(remove_duplicate=False)
-    return {name: module for name, module in modules if isinstance(module, W8A8Linear)}
-
 
 def refusal(cause: str) -> ValueError:
     return ValueError(
@@ -42,13 +35,13 @@ def check(model: Any) -> None:
 def save(
     write: Callable[..., Any],
     model: Any,
+    layers: Mapping[str, nn.Module],
     /,
     save_directory: Any,
     state_dict: Mapping[str, Tensor] | None = None,
     **options: Any,
 ) -> Any:
-    """`write` is transformers' own `save_pretrained`, and the other arguments are its too."""
-    layers = layers_of(model)
+    """`write` is transformers' own `save_pretrained`, and the arguments after `layers` are its."""
     tensors = _stored_tensors(layers, model.state_dict() if state_dict is None else state_dict)
     if importlib.util.find_spec("compressed_tensors") is None:
         raise ImportError("saving a quantized model needs: pip install 'lowcast[transformers]'")
@@ -85,7 +78,7 @@ def _try(
 
 
 def _stored_tensors(
-    layers: Mapping[str, W8A8Linear], state: Mapping[str, Tensor]
+    layers: Mapping[str, nn.Module], state: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """`state`, with the layers' tensors in the format's names and types."""
     tensors = dict(state)
@@ -108,7 +101,7 @@ def _stored_tensors(
     return tensors
 
 
-def _scale(name: str, layer: W8A8Linear, scale: Tensor) -> Tensor:
+def _scale(name: str, layer: nn.Module, scale: Tensor) -> Tensor:
     """The loader casts scales to the model's dtype. It may round them as it would a weight."""
     dtype = layer.weight.dtype
     stored = scale.to(dtype, copy=True)

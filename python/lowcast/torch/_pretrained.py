@@ -22,33 +22,41 @@ _OTHERS = (
 _guarded: set[type] = set()
 
 
-def guard_saving() -> None:
+def guard_saving(layer_class: type[nn.Module]) -> None:
     """Covers the libraries that have been imported: no model can be of any other."""
     for module, name in (_TRANSFORMERS, *_OTHERS):
         kind = getattr(sys.modules.get(module), name, None)
         if kind is not None and kind not in _guarded:
             _guarded.add(kind)
+            is_of_transformers = (module, name) == _TRANSFORMERS
             for method in ("save_pretrained", "push_to_hub"):
-                setattr(kind, method, _wrapped(kind, method, (module, name) == _TRANSFORMERS))
+                setattr(kind, method, _wrapped(kind, method, layer_class, is_of_transformers))
 
 
-def _wrapped(kind: type, method: str, is_of_transformers: bool) -> Callable[..., Any]:
+def _wrapped(
+    kind: type, method: str, layer_class: type[nn.Module], is_of_transformers: bool
+) -> Callable[..., Any]:
     original = getattr(kind, method)
 
     @functools.wraps(original)
     def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
-        from . import _checkpoint  # It imports the layer, which imports this.
-
+        modules = (
+            model.named_modules(remove_duplicate=False) if isinstance(model, nn.Module) else ()
+        )
+        layers = {name: module for name, module in modules if isinstance(module, layer_class)}
         # With an adapter, transformers saves nothing else.
-        is_adapted = getattr(model, "_hf_peft_config_loaded", False)
-        if not isinstance(model, nn.Module) or is_adapted or not _checkpoint.layers_of(model):
+        if not layers or getattr(model, "_hf_peft_config_loaded", False):
             return original(model, *args, **kwargs)
+        from . import _checkpoint  # It imports the converter, which only saving needs.
+
         if not is_of_transformers:
             raise _checkpoint.refusal(f"{kind.__name__} cannot load W8A8 layers")
         if method == "push_to_hub":
             _checkpoint.check(model)  # It makes the repository before it saves.
             return original(model, *args, **kwargs)
         call = inspect.signature(original).bind(model, *args, **kwargs).arguments
-        return _checkpoint.save(original, call.pop("self"), **call.pop("kwargs", {}), **call)
+        return _checkpoint.save(
+            original, call.pop("self"), layers, **call.pop("kwargs", {}), **call
+        )
 
     return wrapper

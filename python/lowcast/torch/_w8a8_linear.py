@@ -149,7 +149,7 @@ class W8A8Linear(nn.Module):  # type: ignore[misc]
         self._summed = None
         if self.input_offset is not None:
             self._sums_of_codes()
-        _pretrained.guard_saving()
+        _pretrained.guard_saving(W8A8Linear)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

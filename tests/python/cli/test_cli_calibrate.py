@@ -487,7 +487,8 @@ def test_the_table_of_methods(llama):
     with torch.no_grad():
         rows, raw_bytes, tokens = script["measure"](arguments)
         exact = rows[0].model(tokens, labels=tokens).loss.exp().item()
-        script["show"](rows, raw_bytes, tokens[:, :2])
+        script["show_accuracy"](rows, raw_bytes)
+        script["show_times"](rows, tokens[:, :2])
     assert raw_bytes == 4 * 2 * 256 * (12 * 32 + 2048 + 32)
     assert (rows[0].perplexity, rows[0].agreement) == (pytest.approx(exact), 1)
     assert all(0 < abs(row.perplexity / rows[0].perplexity - 1) < 0.1 for row in rows[1:])

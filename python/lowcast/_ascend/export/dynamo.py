@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from . import dispatch
 from .writer import Value, Writer
 
 MODULE = "torch.onnx._internal.exporter._torchlib.ops"
@@ -32,10 +33,10 @@ def _translate(operator: torch._ops.OpOverload, /, *args: Any, **kwargs: Any) ->
 
     names = (parameter.name for parameter in operator._schema.arguments)
     given = dict(zip(names, args, strict=False), **kwargs)
-    return _Writer(_core.current_tracer).translate(operator, given)
+    return dispatch.translate(_DynamoWriter(_core.current_tracer), operator, given)
 
 
-class _Writer(Writer):
+class _DynamoWriter(Writer):
     def __init__(self, tracer: Any) -> None:
         self._tracer = tracer
         self.opset = tracer.opset.version

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..dtype_numbers import plain_name_of
+from . import dispatch
 from .writer import Value, Writer
 
 MODULE = "torch.onnx"
@@ -33,7 +34,7 @@ def _translate(operator: torch._ops.OpOverload, graph: Any, *inputs: Any) -> Any
             given[parameter.name] = value
         else:
             given[parameter.name] = _constant(value.node())
-    return _Writer(graph).translate(operator, given)
+    return dispatch.translate(_TorchScriptWriter(graph), operator, given)
 
 
 def _constant(node: Any) -> Any:
@@ -42,7 +43,7 @@ def _constant(node: Any) -> Any:
     return node.s("value") if node.kindOf("value") == "s" else node.t("value").tolist()
 
 
-class _Writer(Writer):
+class _TorchScriptWriter(Writer):
     def __init__(self, graph: Any) -> None:
         self._graph = graph
         self.opset = graph.opset

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 Value = Any
@@ -45,19 +44,3 @@ class Writer(abc.ABC):
             self.constant(np.array(v, np.int64)) if isinstance(v, list) else v for v in inputs
         ]
         return self.node("", op_type, values, 1, attributes)[0]
-
-    def translate(self, operator: torch._ops.OpOverload, given: Mapping[str, Any]) -> Any:
-        """Writes one call. Tensors are given as values of the graph, and the rest as Python's."""
-        from . import translations
-
-        arguments = {}
-        for parameter in operator._schema.arguments:
-            argument = given.get(parameter.name, parameter.default_value)
-            if argument is not None and "ScalarType" in str(parameter.real_type):
-                argument = self.dtype_argument(argument)
-            arguments[parameter.name] = argument
-        try:
-            return getattr(translations, operator._opname)(self, **arguments)
-        except translations.NoNodeError as error:
-            name = f"{operator.namespace}.{operator._opname}"
-            raise NotImplementedError(f"{name} has no ONNX node {error}") from None
