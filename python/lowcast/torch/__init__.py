@@ -3,7 +3,9 @@
 The first import compiles a small extension against the installed torch, and caches it.
 """
 
-from . import _library  # noqa: F401  # First, since it explains a missing or old torch.
+# First, since it explains a missing or old torch. Importing torch may also start the NPU stand-in,
+# which needs this package's modules, so none of them may be half run at that point.
+from .._torch_base import extensions as _extensions  # noqa: F401
 
 # isort: split
 from .._ascend import export as _export

@@ -1,9 +1,8 @@
 """The loaded operators, for the modules that call them or add to them."""
 
-from lowcast._torch_base import extensions  # First, since it explains a missing or old torch.
-
-# isort: split
 import torch
+
+from lowcast._torch_base import extensions
 
 extensions.load("ops")
 
