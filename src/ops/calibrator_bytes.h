@@ -1,4 +1,4 @@
-// A calibrator as bytes, as docs/file-format.md defines them.
+// A calibrator as bytes, as docs/reference/file-format.md defines them.
 #pragma once
 
 #include <cstddef>

@@ -106,6 +106,14 @@ def test_a_hub_model_is_quantized_and_answers(page, capsys, monkeypatch):
     assert ANSWER in page.read_text(encoding="utf-8")
 
 
+@each(sorted(ROOT.glob("docs/internals/*.md")))
+def test_the_paths_in_the_internals_exist(page):
+    text = page.read_text(encoding="utf-8")
+    paths = re.findall(r"`((?:adapters|cmake|include|python|src|tests)/[^`]*)`", text)
+    assert paths
+    assert [path for path in paths if "NAME" not in path and not (ROOT / path).exists()] == []
+
+
 def test_the_contents_list_every_page():
     contents = ROOT / "docs/index.md"
     listed = re.findall(r"^\| \[.*?\]\((.*?)\)", contents.read_text(encoding="utf-8"), re.MULTILINE)
