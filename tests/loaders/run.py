@@ -1,6 +1,7 @@
 """Tries a tiny model of each family in each loader, and holds lowcast's table to what happens."""
 
 import argparse
+import gc
 import json
 import os
 import resource
@@ -13,7 +14,7 @@ from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 
-os.environ |= {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "LOGURU_LEVEL": "ERROR"}
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DEACTIVATE_ASYNC_LOAD": "1", "LOGURU_LEVEL": "ERROR"}
 
 import torch
 import transformers
@@ -93,6 +94,8 @@ def _start(loaders):
     # The models are too small to share among threads.
     torch.set_num_threads(1)
     lowcast.set_num_threads(1)
+    gc.freeze()  # Or each collection would walk all of torch and transformers.
+    gc.set_threshold(100_000)
     resource.setrlimit(resource.RLIMIT_DATA, (8 << 30, resource.RLIM_INFINITY))
     return running
 

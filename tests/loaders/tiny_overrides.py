@@ -99,6 +99,7 @@ OVERRIDES = {
         "spatial_target_layers": [0, 0, 1, 1],
         "downsample_rate": "1/2",
     },
+    "falcon": {"ffn_hidden_size": 1024},
     "granitemoehybrid": _TWO_KINDS,
     "granitemoeshared": _SHARED_EXPERT,
     "hgnet_v2": {"stem_channels": [3, 16, 128]},

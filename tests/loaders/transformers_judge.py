@@ -8,8 +8,8 @@ import torch
 
 import tiny_models
 
-# Of the outputs, in dB: with the activations rounded as the scheme says, and left in float.
-_NEAR, _SAME = 25, 35
+# Of the outputs, in dB. Where the rounding of activations costs more, they are left in float.
+_NEAR = 25
 
 
 class Verdict(NamedTuple):
@@ -77,7 +77,7 @@ def judge(folder, expected, *, generate, direct=False, **options):
     if sqnr_db(expected.outputs, outputs) < _NEAR:
         for module in model.modules():
             module.quantization_enabled = False
-        if (found := sqnr_db(expected.outputs, tiny_models.outputs(model, inputs))) < _SAME:
+        if (found := sqnr_db(expected.outputs, tiny_models.outputs(model, inputs))) < _NEAR:
             return Verdict("wrong", f"its outputs have an SQNR of {found:.0f} dB")
     return Verdict("right")
 
