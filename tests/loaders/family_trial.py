@@ -15,7 +15,7 @@ from lowcast.checkpoint._formats import FORMATS
 from lowcast.checkpoint._source import nested_configs
 from renames import find_renames
 from transformers_judge import Verdict
-from variants import VARIANTS, other_classes, save_as_published
+from variants import changes_for, other_classes, save_as_published
 
 _TRANSFORMERS = ("transformers", trials.UNPACKING)
 _DIVIDED = ("w4a16", "fp8-block", "ascend: w8a8")
@@ -71,7 +71,7 @@ def try_family(model_type, folder, servers, *, in_transformers=True):
     findings, built = Findings(), []
     published = tiny_models.published_class(model_type)
     served = {name for server in servers.values() for name in server.architectures}
-    variants = [(published, changes) for changes in ({}, *VARIANTS.get(model_type, ()))]
+    variants = [(published, changes) for changes in ({}, *changes_for(model_type))]
     variants += [(model_class, {}) for model_class in other_classes(published, served)]
     for number, (model_class, changes) in enumerate(variants):
         source = folder / str(number) / "source"
@@ -163,11 +163,14 @@ class _Trial:
         fault = transformers_judge.first_difference(loaded.model, expected.model, 8)
         if fault := fault or min(expected.faults - loaded.faults, default=None):
             raise ConversionError(f"{case}: in the dequantized model, {fault}")
-        for column in _TRANSFORMERS:
+        direct = self._direct
+        for column in reversed(_TRANSFORMERS):
             _set_unpacking(self._out, column == trials.UNPACKING)
             verdict = transformers_judge.judge(
-                self._out, expected, generate=self._generate, direct=self._direct
+                self._out, expected, generate=self._generate, direct=direct
             )
+            # Where unpacking is no cure, what counts is the model's ordinary call.
+            direct = direct and verdict.outcome == "right"
             self.surprised |= self._findings.add(column, case, verdict)
 
 

@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import os
+import re
 import resource
 import sys
 import tempfile
@@ -29,6 +30,7 @@ from lowcast.checkpoint._schemes import SCHEMES
 
 ROOT = Path(__file__).parents[2]
 TABLE = ROOT / "python/lowcast/_models" / trials.TABLE_FILE.name
+PAGE = ROOT / "docs/guides/loaders.md"
 LOADERS = ("transformers", *servers.NAMES)
 
 
@@ -48,7 +50,7 @@ def main():
         arguments.log.open("w", buffering=1) as log,
     ):
         results = pool.map(partial(_try, loaders=arguments.loaders), types)
-        for model_type, (row, versions, lines, fault) in zip(types, results, strict=True):
+        for model_type, (row, cases, versions, lines, fault) in zip(types, results, strict=True):
             log.writelines(f"{model_type}: {line}\n" for line in lines)
             known = table["families"].get(model_type)
             row = _merged(known, row, arguments.loaders)
@@ -56,14 +58,18 @@ def main():
             if fault or (row != known and not arguments.update):
                 failures.append(model_type)
             if arguments.update:
-                _write(model_type, row, versions)
-    _summarize(json.loads(TABLE.read_text()), arguments.loaders)
+                _write(model_type, row, cases, versions)
+    trials.table().update(json.loads(TABLE.read_text()))
+    print(summary := _summary())
+    if arguments.update:
+        page = PAGE.read_text()
+        PAGE.write_text(re.sub("(?s)(?<=<!-- trials -->\n).*?(?=<!-- end -->)", summary, page))
     if failures:
         sys.exit(f"Not as the table says: {' '.join(failures)}. The causes are in {arguments.log}.")
 
 
 def _try(model_type, loaders):
-    """The family's row, the loaders' versions, what went wrong in them, and any fault of ours."""
+    """The family's row and cases, the loaders' versions and failures, and any fault of ours."""
     running = _start(tuple(loaders))
     versions = {name: server.version for name, server in running.items()}
     versions["transformers"] = transformers.__version__
@@ -73,16 +79,16 @@ def _try(model_type, loaders):
                 model_type, Path(folder), running, in_transformers="transformers" in loaders
             )
         except ConversionError as error:
-            return None, versions, [f"FAULT {error}"], str(error)
+            return None, (), versions, [f"FAULT {error}"], str(error)
         except Exception as error:
-            return None, versions, [f"left out: {type(error).__name__}: {error}"[:300]], None
+            return None, (), versions, [f"left out: {type(error).__name__}: {error}"[:300]], None
     lines = [
         f"{column} | {case} | {verdict.outcome} | {verdict.detail}"
         for column, verdicts in findings.verdicts.items()
         for case, verdict in verdicts.items()
         if verdict.outcome != "right"
     ]
-    return findings.row(), versions, lines, None
+    return findings.row(), set().union(*findings.cases.values()), versions, lines, None
 
 
 @cache
@@ -113,7 +119,7 @@ def _merged(known, row, loaders):
     return {key: value for key, value in row.items() if value}
 
 
-def _write(model_type, row, versions):
+def _write(model_type, row, cases, versions):
     """A line for each family, so that a change shows which ones it touches."""
     table = json.loads(TABLE.read_text())
     families = table["families"] | {model_type: row}
@@ -122,24 +128,31 @@ def _write(model_type, row, versions):
         for name, each in sorted(families.items())
         if each
     ]
-    head = json.dumps(table["versions"] | versions)
-    text = f'{{"versions": {head}, "families": {{\n' + ",\n".join(lines) + "\n}}\n"
+    head = {"versions": table["versions"] | versions, "cases": sorted({*table["cases"], *cases})}
+    text = json.dumps(head).removesuffix("}") + ', "families": {\n' + ",\n".join(lines) + "\n}}\n"
     with atomic_write(TABLE) as file:
         file.write(text.encode())
 
 
-def _summarize(table, loaders):
-    """For each loader, the types and schemes for which a plan says yes, no and untried."""
-    answers = {"RIGHT": "yes", "UNTRIED": "untried", "RAISES": "no", "WRONG": "no, and refused"}
-    for loader in loaders:
+def _summary():
+    """A table of the plan's answers for each loader."""
+    types, table = tiny_models.model_types(), trials.table()
+    lines = [
+        f"The answers for {len(types)} model types in {len(SCHEMES)} schemes, with all layers and "
+        "experts quantized:\n",
+        "| Loader | yes | untried | no: an error | no: a wrong model |",
+        "| --- | ---: | ---: | ---: | ---: |",
+    ]
+    for loader in LOADERS:
         columns = (loader, trials.UNPACKING) if loader == "transformers" else (loader,)
-        counts = Counter()
-        for model_type in tiny_models.model_types():
-            trial = trials.Trial(**table["families"].get(model_type, {}))
-            for scheme in SCHEMES:
-                best = min(trial.outcome(column, [scheme]) for column in columns)
-                counts[answers[best.name]] += 1
-        print(f"{loader}: {', '.join(f'{counts[a]:,} {a}' for a in answers.values())}")
+        counts = Counter(
+            min(trial.outcome(column, [scheme]) for column in columns)
+            for trial in (trials.trial_of(name) or trials.Trial() for name in types)
+            for scheme in SCHEMES
+        )
+        cells = " | ".join(f"{counts[outcome]:,}" for outcome in trials.Outcome)
+        lines.append(f"| {loader} {table['versions'][loader]} | {cells} |")
+    return "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":

@@ -89,6 +89,14 @@ def test_experts_that_it_would_make_up_are_refused(saved, tmp_path, model_type):
     assert report.notes[0].startswith("Only")
 
 
+def test_a_dense_model_of_a_family_that_can_have_experts(tmp_path):
+    model, inputs = tiny_models.build("gemma4_text", enable_moe_block=False)
+    save_as_published(model, tmp_path / "source")
+    original = SimpleNamespace(folder=tmp_path / "source", model=model, inputs=inputs)
+    _, loader, verdict = in_transformers(original, tmp_path, "w4a16")
+    assert (loader.loads, verdict) == (True, ("right", ""))
+
+
 def test_a_head_that_the_loader_adds(saved, tmp_path):
     head = transformers.LlamaForSequenceClassification
     assert in_transformers(saved("llama"), tmp_path, "w8a8", head)[2] == ("right", "")

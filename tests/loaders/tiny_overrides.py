@@ -64,7 +64,7 @@ OVERRIDES = {
     "deepseek_v4": {
         "head_dim": 512,
         "o_groups": 2,
-        "compress_rates": {"heavily_compressed_attention": 8},
+        "compress_rates": {"heavily_compressed_attention": 128},
     },
     "depth_pro": {"scaled_images_feature_dims": [128] * 3, "intermediate_feature_dims": [128] * 2},
     "dory": {

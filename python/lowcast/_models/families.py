@@ -34,11 +34,17 @@ class Family:
     projections: tuple[str, ...] = ()
     # The ends of names that a loader builds in float whatever the config says, or reads directly.
     in_float: tuple[str, ...] = ()
+    # transformers joins or splits some float tensors as it loads them, as it does experts.
+    converts_floats: bool = False
 
 
 _EITHER_WAY = ExpertStacks()
 _STACKED = ExpertStacks(required=True)
 _GRANITE = ExpertStacks("input_linear.weight", "output_linear.weight", required=True)
+_GRANITE_SPEECH_ENCODER = (
+    *("to_q", "to_kv", "to_out"),
+    *("ff1.up_proj", "ff1.down_proj", "ff2.up_proj", "ff2.down_proj"),
+)
 
 
 def _each(names: str, family: Family) -> dict[str, Family]:
@@ -66,7 +72,9 @@ FAMILIES = {
     ),
     "deepseek_v4": Family(in_float=("compressor.wkv", "compressor.wgate")),
     "minicpm3": Family(in_float=("q_a_proj",)),
-    "olmo_hybrid": Family(projections=("g_proj",)),
+    "olmo_hybrid": Family(projections=("g_proj",), converts_floats=True),
+    "ovis2_5": Family(converts_floats=True),
+    **_each("granite_speech granite_speech_plus", Family(in_float=_GRANITE_SPEECH_ENCODER)),
     "gpt_oss": Family(replace(_STACKED, transposed=True, interleaved=True)),
     "llama4_text": Family(replace(_STACKED, transposed=True, split_when_quantized=True)),
     "qwen3_vl_moe": Family(replace(_STACKED, transposed=True, axes_by_shape=True)),
@@ -81,4 +89,5 @@ def family_of(model_types: Iterable[str]) -> Family:
         conv1d=any(part.conv1d for part in parts),
         projections=tuple(name for part in parts for name in part.projections),
         in_float=tuple(name for part in parts for name in part.in_float),
+        converts_floats=any(part.converts_floats for part in parts),
     )

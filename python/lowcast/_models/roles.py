@@ -33,7 +33,7 @@ TOWER = _rule(
     with_children=True,
 )
 PREDICTOR = _rule("multi-token prediction", r"mtp|mtp_layers|eh_proj", with_children=True)
-ROUTER = _rule("router", r"gate|gate\.wg|router|router\.\w+|shared_expert_gate")
+ROUTER = _rule("router", r"gate|router|shared_expert_gate", with_children=True)
 NEEDED_IN_FLOAT = _rule(
     "loaders need it in float", r"kv_b_proj|wkv_b|dt_proj|indexer\.wk|indexer\.weights_proj"
 )

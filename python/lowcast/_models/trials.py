@@ -65,17 +65,16 @@ class Trial:
     def outcome(self, column: str, cases: Iterable[str]) -> Outcome:
         """The worst of these cases."""
         found = self.outcomes.get(column, {})
-        names = (found.get(case) or found.get(OTHER_CASES, "untried") for case in cases)
+        usual = found.get(OTHER_CASES, "untried")
+        names = (
+            found.get(case, usual) if case in table()["cases"] else "untried" for case in cases
+        )
         return max(Outcome[name.upper()] for name in names)
 
 
 def trial_of(model_type: str) -> Trial | None:
     entry = table()["families"].get(model_type)
     return None if entry is None else Trial(**entry)
-
-
-def version_of(loader: str) -> str:
-    return str(table()["versions"][loader])
 
 
 @cache

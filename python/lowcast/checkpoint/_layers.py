@@ -37,5 +37,7 @@ class PlannedModel:
     float_parts: Sequence[Rule]
     # From a module's name within its block to the names that loaders give it.
     renames: Mapping[str, Sequence[str]]
+    # transformers joins or splits some of its float tensors as it loads them.
+    converts_floats: bool
     # transformers is to unpack the weights as it loads them, and not at the first call.
     unpack_at_load: bool = False

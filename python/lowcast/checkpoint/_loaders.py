@@ -67,7 +67,9 @@ class Evidence:
             trials.SOME_STATIC if SCHEMES[scheme].activations == "static" else trials.SOME_LAYERS
         )
         cases = [scheme, apart] if self._treats_some_layers_apart else [scheme]
-        if (in_float and not quantized) or float_experts:
+        # A dense model of a family that was tried with experts is like one that leaves them alone.
+        may_have_experts = in_float or (self._trial and trials.EXPERTS in self._trial.layers)
+        if (may_have_experts and not quantized) or float_experts:
             cases = list(map(trials.float_experts, cases))
         elif in_float:
             cases.append(trials.some_experts(SCHEMES[scheme].bits))
@@ -100,7 +102,8 @@ class Evidence:
         if inner and not (trial and "/".join(inner) in trial.parts):
             # What went wrong with the language model alone would go wrong here too.
             alone = trials.trial_of(inner[-1])
-            outcome = max(outcome, alone.outcome(column, cases) if alone else outcome)
+            if alone and (any(self._experts) or trials.EXPERTS not in alone.layers):
+                outcome = max(outcome, alone.outcome(column, cases))
         if outcome > Outcome.UNTRIED:
             return Finding(outcome)
         if difference := self._difference(column) or (
@@ -177,11 +180,9 @@ def _in_transformers(evidence: Evidence) -> tuple[Finding, bool]:
     plain, unpacking = (
         evidence.finding(each, evidence.cases()) for each in _columns("transformers")
     )
-    if _may_embed_sentences(evidence.source):
-        plain = max(plain, Finding(Outcome.RAISES))
     # Unpacking depends on no module's name, which makes it the safer way for an untried family.
-    is_untried = plain.outcome == unpacking.outcome == Outcome.UNTRIED
-    if plain.outcome <= unpacking.outcome and not is_untried:
+    wins_a_tie = unpacking.outcome == Outcome.UNTRIED or _may_embed_sentences(evidence.source)
+    if plain.outcome < unpacking.outcome or (plain.outcome == unpacking.outcome and not wins_a_tie):
         return plain, False
     if unpacking.outcome == Outcome.RIGHT and evidence.model.scheme.activations:
         unpacking = unpacking._replace(note="it keeps the activations in float")
@@ -250,7 +251,8 @@ def _refusal(evidence: Evidence, loader: str, findings: dict[str, Finding]) -> s
     source = evidence.source
     fault = _fault(evidence, loader, findings[loader]).removeprefix("it ")
     working = [name for name, finding in findings.items() if finding.outcome == Outcome.RIGHT]
-    way_out = " or ".join(f"--for {name}" for name in working or ["lowcast"])
+    untried = [name for name, finding in findings.items() if finding.outcome == Outcome.UNTRIED]
+    way_out = " or ".join(f"--for {name}" for name in working or [*untried[:1], "lowcast"])
     return (
         f"{source.name}: with {source.model_types[0]} in {evidence.model.scheme.name}, "
         f"{_TITLES[loader]} {fault}. To write it for another loader, add {way_out}"

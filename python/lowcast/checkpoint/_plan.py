@@ -9,6 +9,7 @@ from typing import Any
 from lowcast._files.activation_scales import InputScales
 from lowcast._files.model_folder import CONFIG_FILE
 from lowcast._models import roles
+from lowcast._models.families import family_of
 from lowcast._models.roles import WEIGHT, natural_order
 from lowcast.checkpoint import _experts, _notes, _static
 from lowcast.checkpoint._jobs import Copy, Job, Quantize
@@ -112,7 +113,8 @@ def _planned_model(source: Source, selection: Selection, options: Options) -> Pl
         if rule in selection.rules and any(map(rule.pattern.match, in_float))
     ]
     in_float = [module for module in in_float if not roles.rule_for(module, parts)]
-    return PlannedModel(scheme, layers, in_float, parts, renames(source))
+    converts_floats = family_of(source.model_types).converts_floats
+    return PlannedModel(scheme, layers, in_float, parts, renames(source), converts_floats)
 
 
 def plan_dequantize(source: Source, destination: str, dtype: DType | None) -> Plan:

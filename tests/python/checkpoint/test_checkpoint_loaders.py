@@ -1,5 +1,7 @@
 """What a plan says and refuses, given a table of trials. `make test-loaders` checks the table."""
 
+import shutil
+
 import pytest
 
 from checkpoint_files import (
@@ -27,8 +29,9 @@ def out(tmp_path):
 
 @pytest.fixture
 def family(monkeypatch):
-    def add(model_type="novel", outcomes=None, **fields):
-        layers = [*map(last_part, projections(llama())), "w1", "w2", "w3", "qkv_proj", "experts"]
+    def add(model_type="novel", outcomes=None, experts=False, **fields):
+        layers = [*map(last_part, projections(llama())), "qkv_proj"]
+        layers += ["w1", "w2", "w3", trials.EXPERTS] * experts
         row = {"layers": layers, "outcomes": ALL_RIGHT | (outcomes or {})} | fields
         monkeypatch.setitem(trials.table()["families"], model_type, row)
 
@@ -84,6 +87,12 @@ def test_what_the_trial_did_not_have_is_untried(family, convert, tensors, config
     assert cause in loaders["transformers"].note
 
 
+def test_a_scheme_that_no_trial_had_is_untried(family, convert, monkeypatch):
+    family()
+    monkeypatch.setitem(trials.table(), "cases", ["w8a8"])
+    assert answers(convert("fp8")) == [None, None, None]
+
+
 def test_vllm_is_known_by_class(family, convert):
     family(architectures=["NovelForCausalLM"])
     assert answers(convert(config={"architectures": ["NovelForCausalLM"]}))[:2] == [True, True]
@@ -92,7 +101,9 @@ def test_vllm_is_known_by_class(family, convert):
 
 def test_a_wrong_model_is_refused_only_for_the_loaders_that_count(family, convert, out):
     wrong = {"*": "wrong", trials.float_experts("w8a8"): "right"}
-    family(outcomes={"transformers": wrong, trials.UNPACKING: wrong})
+    family(outcomes={"transformers": wrong, trials.UNPACKING: wrong}, experts=True)
+    assert answers(convert())[:2] == [True, True]  # A dense model of that family.
+    shutil.rmtree(out)
     tensors = llama() | weights(EXPERTS)
     for loader in (None, "Transformers"):
         with pytest.raises(ValueError, match=r"wrong model.*--ignore experts.*add --for vllm$"):

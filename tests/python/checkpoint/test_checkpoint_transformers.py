@@ -47,7 +47,9 @@ def saved(tmp_path_factory):
 
 def logits_of(original, folder):
     model, faults = original.load(folder)
-    assert not faults
+    # A model that is unpacked as it loads has no use for its input scales.
+    is_unpacked = read_json(folder).get("quantization_config", {}).get("dequantize")
+    assert not [key for key in faults if not (is_unpacked and key.endswith("input_scale"))]
     return models.logits(original.name, model)
 
 

@@ -11,6 +11,7 @@ from lowcast._arrays import dlpack
 
 from . import streams
 from .memory import Memory
+from .ordered_work import OrderedWork
 
 
 class DeviceArray:
@@ -78,9 +79,7 @@ class DeviceArray:
 
     def numpy(self, *, stream: object = None) -> NDArray[Any]:
         """Waits until the array is ready, and copies it to the CPU."""
-        from .call import Call  # It imports this module.
-
-        return Call("numpy", self._memory.device, stream).to_host("the array", self)
+        return OrderedWork("numpy", self._memory.device, stream).to_host("the array", self)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._memory.device

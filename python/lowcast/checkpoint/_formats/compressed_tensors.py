@@ -129,10 +129,11 @@ def _quantization_config(model: PlannedModel) -> dict[str, Any]:
         if scheme is not None
     ]
     experts = {scheme for scheme, are_experts in patterns if are_experts}
-    if experts and all(scheme is None or scheme.format == "int8" for scheme in experts):
-        # transformers decodes all fused experts by the first group with "experts" in a pattern,
-        # and makes up random ones unless they are packed or that group is FP8. For FP8, it takes
-        # codes times scales, or a weight with no scale as it is, which is right for these too.
+    are_plain = all(scheme is None or scheme.format == "int8" for scheme in experts)
+    if are_plain and (experts or model.converts_floats):
+        # transformers decodes all that it fuses by the first group with "experts" in a pattern,
+        # and loses it unless it is packed or that group is FP8. For FP8, it takes codes times
+        # scales, or a weight with no scale as it is, which is right for these too.
         position = sum(scheme is not None and not are_experts for scheme, are_experts in patterns)
         groups.insert(position, config_group(SCHEMES["fp8"], ["re:(?!)experts"]))
     ignore = ["lm_head", *(f"re:{rule.pattern.pattern}" for rule in model.float_parts)]
