@@ -57,6 +57,8 @@ def show_result(console: Console, report: Report) -> None:
     console.print(
         printable(f"Wrote {report.destination} in {report.seconds:.1f} s: {_sizes(report)}.")
     )
+    if report.loaders and not any(loader.loads for loader in report.loaders):
+        console.print("No loader is known to run it: see the plan above.", style="yellow")
 
 
 def _sizes(report: Report) -> str:

@@ -23,7 +23,7 @@ def _rule(reason: str, names: str, *, with_children: bool = False) -> Rule:
 HEAD = _rule(
     "output head",
     r"lm_head|lm_head\.\w+|shared_head\.head|embed_out|proj_out|output_projection"
-    r"|vocab_projector|predictions\.decoder|^head",
+    r"|vocab_projector|predictions\.decoder|^head|^classifier|^score",
 )
 TOWER = _rule(
     "vision or audio tower, or its projector",
@@ -100,8 +100,15 @@ SPLIT_BY_ROWS = (
 )
 _PROJECTIONS = SPLIT_BY_COLUMNS | SPLIT_BY_ROWS | _NOT_SPLIT
 
+_MOST_DRAFT_BLOCKS = 4
 _IN_NUMBERED_BLOCK = re.compile(r"(^|\.)\d+\.")
 ROUTED_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)$")
+
+
+def draft_blocks(depth: int | None) -> Rule:
+    """The numbered blocks past the model's last, which some families use to predict further."""
+    numbers = "|".join(str(depth + more) for more in range(_MOST_DRAFT_BLOCKS)) if depth else "(?!)"
+    return _rule(PREDICTOR.reason, rf"layers\.({numbers})", with_children=True)
 
 
 def last_part(module: str) -> str:

@@ -114,10 +114,11 @@ class Evidence:
 
     def _difference(self, column: str) -> str | None:
         """What this model has that those of the trials did not."""
-        trial, (_, *inner) = self._trial, self.source.model_types
+        trial, (outer, *inner) = self._trial, self.source.model_types
         if trial is None:
             return None
-        if "/".join(inner) not in trial.parts:
+        # Older configs, such as Qwen2.5-VL's, hold their own language model's settings at the top.
+        if "/".join(inner) not in trial.parts and (inner or f"{outer}_text" not in trial.parts):
             return f"no trial had a language model of the type {(inner or ['none'])[-1]!r}"
         names = {roles.last_part(layer.module) for layer in self.model.layers}
         if any(self._experts):
@@ -244,7 +245,7 @@ def _fault(evidence: Evidence, loader: str, finding: Finding) -> str:
         is_right = fits and evidence.finding(loader, [case]).outcome == Outcome.RIGHT
         if is_right and other is not evidence.format:
             cures.insert(0, f"--format {other.name}")
-    return fault + (f"; it takes {', or '.join(cures)}" if cures else "")
+    return f"{fault}; it takes {', or '.join(cures) or 'the output of `lowcast dequantize`'}"
 
 
 def _refusal(evidence: Evidence, loader: str, findings: dict[str, Finding]) -> str:

@@ -15,7 +15,7 @@ _ABSOLUTE = re.compile(r"(~?/|[A-Za-z]:[\\/]|\\\\)[\w.-]+[\\/].*")
 # In prose, where a link such as /org/model is no path.
 _IN_TEXT = re.compile(
     r"(?<![\w/.~])(~|/(home|Users|root|mnt|media|data|scratch|tmp|var|opt|srv|workspace|content))"
-    r"/[^\s`'\")]+|(?<!\w)[A-Za-z]:\\[^\s`'\")]+"
+    r"/[^\s`'\")]+|(?<![^\s`'\"])/[\w.-]+/[\w.-]+/[^\s`'\")]+|(?<!\w)[A-Za-z]:\\[^\s`'\")]+"
 )
 
 
@@ -41,8 +41,12 @@ def keys_with_local_paths(config: dict[str, Any]) -> Iterator[str]:
     for key, value in config.items():
         if isinstance(value, dict):
             yield from (f"{key}.{inner}" for inner in keys_with_local_paths(value))
-        elif isinstance(value, str) and _ABSOLUTE.fullmatch(value):
+        elif is_local_path(value):
             yield key
+
+
+def is_local_path(value: object) -> bool:
+    return isinstance(value, str) and bool(_ABSOLUTE.fullmatch(value))
 
 
 def text_without_local_paths(text: str) -> str:

@@ -74,7 +74,8 @@ def of_quantizing(source: Source, options: Options, model: PlannedModel) -> Iter
         dense = [module for module in per_token if not roles.ROUTED_EXPERT.match(module)]
         if len(dense) < len(per_token):
             yield "Routed experts scale their inputs per token."
-        if dense:
+        drafts = roles.draft_blocks(source.setting("num_hidden_layers"))
+        if dense := [module for module in dense if not drafts.pattern.match(module)]:
             dense.sort(key=roles.natural_order)
             more = len(dense) - _LAYERS_NAMED
             yield (

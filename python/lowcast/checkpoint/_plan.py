@@ -84,10 +84,16 @@ def plan_quantize(source: Source, destination: str, options: Options) -> Plan:
 
 def _planned_model(source: Source, selection: Selection, options: Options) -> PlannedModel:
     scheme, dtype = selection.scheme, options.writer.loaded_dtype(source.dtype)
+    drafts = roles.draft_blocks(source.setting("num_hidden_layers"))
     scales: dict[str, InputScales] = {}
     if options.calibration is not None:
         # An expert sees too few tokens to be calibrated, and no loader takes a static one.
-        dense = [name for name in _modules(selection.chosen) if not roles.ROUTED_EXPERT.match(name)]
+        # Calibration never runs a draft block.
+        dense = [
+            name
+            for name in _modules(selection.chosen)
+            if not (roles.ROUTED_EXPERT.match(name) or drafts.pattern.match(name))
+        ]
         scales = _static.input_scales(
             options.calibration_file, options.calibration, dense, _modules(selection.tensors), dtype
         )
@@ -106,12 +112,15 @@ def _planned_model(source: Source, selection: Selection, options: Options) -> Pl
         if len(tensor.shape) == 2 and selection.reasons.get(tensor.name, EMBEDDING) != EMBEDDING
     )
     in_float += selection.fused_float_experts
-    # A tied head is in no file, so its rule always applies.
-    parts = [roles.HEAD] + [
-        rule
-        for rule in (roles.TOWER, roles.PREDICTOR)
-        if rule in selection.rules and any(map(rule.pattern.match, in_float))
-    ]
+    # A tied head is in no file, and a draft head may be in one that is only copied.
+    parts = [roles.HEAD, roles.PREDICTOR]
+    if roles.TOWER in selection.rules and any(map(roles.TOWER.pattern.match, in_float)):
+        parts.append(roles.TOWER)
+    has_more_weights = sum(file.endswith(".safetensors") for file in source.files) > len(
+        source.shards
+    )
+    if has_more_weights and not any(drafts.pattern.match(layer.module) for layer in layers):
+        parts.append(drafts)
     in_float = [module for module in in_float if not roles.rule_for(module, parts)]
     converts_floats = family_of(source.model_types).converts_floats
     return PlannedModel(scheme, layers, in_float, parts, renames(source), converts_floats)

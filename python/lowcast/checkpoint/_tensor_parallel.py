@@ -54,7 +54,7 @@ def sizes(source: Source, model: PlannedModel) -> list[int]:
         devices
         for devices in range(1, _MAX_DEVICES + 1)
         if all(count % devices == 0 for count in counts)
-        and (key_heads is None or key_heads % devices == 0 or devices % key_heads == 0)
+        and (key_heads is None or key_heads % devices == 0 or (heads and devices % key_heads == 0))
         and all(fits(*layer, devices) for layer in layers)
     ]
 

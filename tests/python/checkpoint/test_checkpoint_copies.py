@@ -63,6 +63,48 @@ def test_files_are_known_by_name(source):
     assert_copies(source, needed, left_out)
 
 
+def test_training_snapshots_and_licence_keys_are_left_out(source):
+    left_out = ["license_key", "client_license_key.txt", "LICENSE_secret.txt"]
+    left_out += [
+        f"{run}/adapter_model.safetensors" for run in ("1000_steps", "checkpoint-best", "a")
+    ]
+    left_out += ["a/trainer_state.json", "first_draft/model.safetensors"]
+    assert_copies(source, ["MONKEY_LICENSE"], left_out)
+
+
+def test_a_processors_config_loses_its_local_path(source):
+    add(source, {"processor_config.json": {"_name_or_path": "/home/me/x", "size": 1}})
+    quantize(source, OUT, "w8a8")
+    assert read_json(OUT, "processor_config.json") == {"size": 1}
+
+
+def test_the_card_loses_any_local_path_and_tables_of_scores(source):
+    card = "---\nlicense: mit\nlicense_link: /home/me/LICENSE\n---\n# M\n\n"
+    card += "Trained by us in /gpfs/me/run, see [this](/org/model/blob/main/a).\n\n"
+    add(
+        source,
+        {"README.md": card + "| Model | License | MMLU |\n| --- | --- | --- |\n| M | mit | 71.3 |"},
+    )
+    quantize(source, OUT, "w8a8")
+    text = (OUT / "README.md").read_text()
+    assert [part for part in ("/home/me", "/gpfs", "71.3") if part in text] == []
+    assert all(
+        part in text for part in ("license: mit", "Trained by us", "(/org/model/blob/main/a)")
+    )
+
+
+def test_the_card_keeps_norwegian_and_loses_an_example_among_the_limitations(source):
+    card = "---\nlanguage: [en, no]\n---\n# M\n\n## Limitations\n\nIt errs.\n\n"
+    card += "```\nA.from_pretrained('org/float')\n```\n\n### How to use\n\nLike so.\n"
+    add(source, {"README.md": card})
+    with pytest.raises(ValueError, match="matches no file that can be copied"):
+        quantize(source, OUT, "w8a8", copy="README.md")
+    quantize(source, OUT, "w8a8")
+    text = (OUT / "README.md").read_text()
+    assert "- 'no'" in text
+    assert [part in text for part in ("It errs.", "org/float", "Like so.")] == [True, False, False]
+
+
 def test_custom_code_comes_with_what_it_imports_and_opens(source):
     write_model(
         source,

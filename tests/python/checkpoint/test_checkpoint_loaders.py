@@ -93,6 +93,23 @@ def test_a_scheme_that_no_trial_had_is_untried(family, convert, monkeypatch):
     assert answers(convert("fp8")) == [None, None, None]
 
 
+def test_a_config_with_its_language_models_settings_at_the_top(family, convert):
+    family(parts=["novel_text"])
+    assert answers(convert())[:2] == [True, True]
+
+
+@pytest.mark.parametrize("is_tried", [True, False])
+def test_the_lines_that_load_a_model_with_code_of_its_own(family, convert, is_tried):
+    heads = ("Model", "ModelForCausalLM", "ModelForSequenceClassification")
+    auto_map = {f"Auto{head}": f"net.Novel{head}" for head in heads}
+    if is_tried:
+        family()
+    config = {"architectures": ["NovelModelForCausalLM"], "auto_map": auto_map}
+    arguments = "MODEL" if is_tried else "MODEL, trust_remote_code=True"
+    usage = convert(config=config)["transformers"].usage
+    assert usage.endswith(f"AutoModelForCausalLM.from_pretrained({arguments})")
+
+
 def test_vllm_is_known_by_class(family, convert):
     family(architectures=["NovelForCausalLM"])
     assert answers(convert(config={"architectures": ["NovelForCausalLM"]}))[:2] == [True, True]

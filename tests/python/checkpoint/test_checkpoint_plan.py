@@ -16,8 +16,10 @@ from checkpoint_files import (
     read_tensors,
     sqnr_db,
     weights,
+    write_calibration,
     write_model,
 )
+from lowcast._files import safetensors
 from lowcast.checkpoint import _streamed, dequantize, quantize
 
 LAYER = "model.layers.0"
@@ -183,6 +185,21 @@ def test_a_layer_that_a_loader_adds_stays_in_float(convert, out, module):
     assert loaders_ignore(out, module)
 
 
+def test_a_draft_head_in_a_file_of_its_own_stays_in_float(tmp_path, convert, out):
+    heads = ["mtp.layers.0.self_attn.q_proj", "model.layers.1.self_attn.q_proj"]
+    (tmp_path / "source").mkdir()
+    safetensors.write(tmp_path / "source/mtp.safetensors", weights(dict.fromkeys(heads, (8, 8))))
+    assert convert(llama(), config={"num_hidden_layers": 1}).copied_files == ("mtp.safetensors",)
+    assert [loaders_ignore(out, module) for module in (*heads, Q_PROJ)] == [True, True, False]
+
+
+def test_a_draft_block_needs_no_static_scales(tmp_path, convert):
+    scales = write_calibration(tmp_path / "s", dict.fromkeys(projections(llama()), (-1, 1)))
+    report = convert(llama(2), "w8a8-static", {"num_hidden_layers": 1}, calibration=scales)
+    assert [layer.scheme for layer in report.layers] == ["w8a8-static"] * 7 + ["w8a8"] * 7
+    assert not any("ruin" in note for note in report.notes)
+
+
 STACKS = ["model.layers", "model.encoder.layers", "layers", "model.decoder.layers"]
 TAILS = ["output.dense", "attention.output.dense", "dense", "1.mlp.fc2", "10.mlp.fc2"]
 TAILS += ["mlp.shared_experts.down_proj", "mlp.experts.0.down_proj", "a+b.fc2"]
@@ -332,6 +349,7 @@ def test_tensor_parallel_sizes(convert, scheme, options, heads, sizes):
 
 def test_a_count_of_heads_that_is_missing_or_oddly_written(convert):
     assert "no count of heads" in convert(llama(), dry_run=True).notes[0]
+    assert convert(llama(), config={"num_key_value_heads": 4}).tensor_parallel_sizes == (1, 2, 4)
     report = convert(llama(), config={"num_attention_heads": 2.0}, dry_run=True)
     assert (report.tensor_parallel_sizes, report.notes) == ((1, 2), ())
     with pytest.raises(ValueError, match=r"num_attention_heads in config\.json must be a number"):

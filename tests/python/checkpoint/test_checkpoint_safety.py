@@ -94,7 +94,17 @@ def test_force_replaces_an_empty_folder_and_any_earlier_output(source, expected)
 @pytest.mark.parametrize("beside_a_model", [False, True])
 @pytest.mark.parametrize(
     "name",
-    ["thesis.txt", ".git/HEAD", "eval/a/b.json", "adapter_model.safetensors", "optimizer.pt"],
+    [
+        "thesis.txt",
+        ".git/HEAD",
+        "eval/a/b.json",
+        "adapter_model.safetensors",
+        "optimizer.pt",
+        "thesis-notice.pdf",
+        "word2vec.model",
+        "my_draft.safetensors",
+        "modeling_mine.py",
+    ],
 )
 def test_force_never_costs_other_work(source, name, beside_a_model):
     if beside_a_model:

@@ -84,6 +84,12 @@ def test_an_exact_layer_is_null_in_json(run):
     assert "exact" in run("quantize zeros out --scheme fp8 --force").out
 
 
+def test_the_result_says_so_if_no_loader_is_known_to_run_it(run):
+    assert "No loader" not in run("quantize source out --scheme w8a8").out
+    write_model(Path("odd"), llama(), model_type="novel")
+    assert "No loader is known" in run("quantize odd other --scheme w8a8").out.splitlines()[-1]
+
+
 def test_a_dry_run(run):
     assert "nothing was written" in run("quantize source out --scheme w8a8 --dry-run").out
     output, errors = run("quantize source out --scheme w8a8 --dry-run --json")

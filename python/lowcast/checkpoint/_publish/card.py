@@ -87,7 +87,7 @@ def _loaders(report: Report) -> Iterator[str]:
         verdict = _VERDICTS[loader.loads].format(loader.name)
         if loader.loads is not None and not loader.tried:
             verdict += ", though this was not tried on its family"
-        yield f"{verdict}: {_text(loader.note.rstrip('.'))}." if loader.note else f"{verdict}."
+        yield f"{verdict} ({_text(loader.note)})." if loader.note else f"{verdict}."
         if loader.usage:
             is_python = re.search(r"^(from|import) ", loader.usage, re.M)
             yield _block(loader.usage, "python" if is_python else "sh")

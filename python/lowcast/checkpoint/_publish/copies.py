@@ -30,7 +30,6 @@ _OTHER_WEIGHTS = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?|r
 _ADAPTER = re.compile(r"([^/]+/)?adapter_(config\.json|model\.(safetensors|bin))")
 _ADAPTER_CONFIG = "adapter_config.json"
 _LITTER = re.compile(r"(.*/)?(\.DS_Store|\.gitattributes|__pycache__/[^/]+\.pyc)")
-_CONFIGS_WITH_PATHS = ("tokenizer_config.json", _ADAPTER_CONFIG, CONFIG_FILE)
 # The hub's cache, git-annex and DVC keep a file under the hash of its content.
 _STORED_BY_CONTENT = re.compile(r"(/blobs/[^/]+|[0-9a-f]{30}[^/]*)$")
 
@@ -82,7 +81,10 @@ def choose_copies(
     others = [file for file in folder.files if file not in converted]
     allowed = [f for f in others if not _OWN_WEIGHTS.fullmatch(f) and not f.endswith("/")]
     # To name the config or the card is to vouch for a link of that name.
-    nameable = [*allowed, *(file for file in (CONFIG_FILE, CARD_FILE) if file in folder.files)]
+    local = [
+        file for file in (CONFIG_FILE, CARD_FILE) if file in folder.files and not folder.remote
+    ]
+    nameable = [*allowed, *(file for file in local if folder.fetch(file).is_symlink())]
     asked: set[str] = set()
     for pattern in patterns:
         matching = _matching(pattern, nameable)
@@ -103,7 +105,7 @@ def choose_copies(
 
 def other_work(folder: ModelFolder) -> list[str]:
     """The files in a model's folder that are no part of the model."""
-    needed = needed_files.needed_files(folder).union(_REWRITTEN)
+    needed = needed_files.needed_files(folder, only_certain=True).union(_REWRITTEN)
     return [
         file
         for file in folder.files
@@ -124,10 +126,12 @@ def _matching(pattern: str, files: Iterable[str]) -> list[str]:
 
 
 def _adapters(folder: ModelFolder, asked: Collection[str], quantizing: bool) -> set[str]:
+    snapshots = needed_files.snapshot_folders(folder)
     files = {
         file
         for file in folder.files
         if _ADAPTER.fullmatch(file)
+        and posixpath.dirname(file) not in snapshots
         and not (is_hidden(file) or needed_files.is_training_state(file))
     }
     if quantizing and _ADAPTER_CONFIG in files and files.isdisjoint(asked):
@@ -171,7 +175,7 @@ def _refuse_codes(path: Path) -> None:
 
 def _cleaned_config(path: Path) -> bytes | None:
     """A config without its local paths, if it has any."""
-    if path.name in _CONFIGS_WITH_PATHS:
+    if path.name.endswith(CONFIG_FILE):
         with suppress(ValueError):
             config = bounded_json.read_object(path)
             if (cleaned := without_local_paths(config)) != config:

@@ -25,6 +25,12 @@ _TOKENIZER_OR_PROCESSOR = _any_of(
     r"tokenizer\.model\.v\w+",
 )
 _DRAFT_HEAD = r"([^/]*[-_.])?(mtp|draft|eagle\d?|medusa|nextn)([-_.][^/]*)?"
+# The terms of use, and the credits. A licence key is none of them.
+_TERMS = (
+    r"(?i:(?!.*(secret|credential|password|(?<![a-z])(keys?|tokens?)(?![a-z])))"
+    r"([^/]*[-_ ])?(licen[cs]es?|notices?|copying|copyright|use_policy|authors|citation)"
+    r"(([-_ ][^/]*)?\.(md|txt|rst|pdf|cff|bib)|([-_ ][^/.]*)?))"
+)
 _KNOWN = _any_of(
     _REFERRING.pattern,
     _TOKENIZER_OR_PROCESSOR.pattern,
@@ -42,17 +48,28 @@ _KNOWN = _any_of(
     # Code, as transformers names it.
     r"(modeling|configuration|tokenization|(image_|video_)?processing|feature_extraction)_\w+\.py",
     r"custom_generate/(generate\.py|requirements\.txt)",
-    # The terms of use, and the credits.
-    r"(?i:([^/]*[-_ ])?(licen[cs]es?|notices?|copying|copyright|use_policy|authors|citation)"
-    r"(([-_ ][^/]*)?\.(md|txt|rst|pdf|cff|bib)|([-_ ][^/.]*)?))",
+    _TERMS,
 )
 # Folders that hold a part of the model, with a config and weights of its own.
-_PART = _any_of(r"\d+_[A-Z]\w*", r"\w*(tokenizer|processor)", _DRAFT_HEAD)
+_PART = _any_of(
+    r"\d+_[A-Z]\w*", r"\w*(tokenizer|processor)", r"(mtp|draft|eagle\d?|medusa|nextn)([-_.][^/]*)?"
+)
 _WEIGHTS = _any_of(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+# Known names that a user's own file can have too, and the usual ones among them.
+_LOOSELY_KNOWN = re.compile(
+    rf".*\.(model|spm|tiktoken|tokenizer|jinja|py)|{_DRAFT_HEAD}\.safetensors|{_TERMS}"
+)
+_USUAL = _any_of(
+    r"(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model|(source|target)\.spm|mtp\.safetensors",
+    r"chat_template\.jinja|additional_chat_templates/.*",
+    r"(?i:(licen[cs]e|notice|use_policy)(\.(md|txt))?)",
+)
 _TRAINING_STATE = re.compile(
-    r"(^|/)(checkpoint|global_step|epoch|step)[-_]?\d+/|(^|/)(runs|wandb|logs?)/"
+    r"(^|/)((global_step|epoch|step)[-_]?\d+|\d+[-_]?(steps?|epochs?)|checkpoints?([-_][^/]*|\d*))/"
+    r"|(^|/)(runs|wandb|logs?)/"
     r"|(^|/)(optimizer|scheduler|rng_state|trainer_state|training_args)[^/]*$"
 )
+_RUN_RECORD = re.compile(r"[^/]+/(scheduler|rng_state|trainer_state)[^/]*")
 # No config and no code makes these needed.
 _NEVER_NEEDED = re.compile(
     rf"{_TRAINING_STATE.pattern}|\.(env|log|key|pem|jsonl|csv|parquet)$|(?i:secret|credential)"
@@ -70,16 +87,27 @@ _MAX_CODE_BYTES = 10_000_000
 _MAX_NAME_LENGTH = 255
 
 
-def needed_files(folder: ModelFolder) -> set[str]:
-    """They include the config, but not the model's own weights, its card or its adapters."""
-    search = _Search(folder)
+def needed_files(folder: ModelFolder, *, only_certain: bool = False) -> set[str]:
+    """They include the config, but not the model's own weights, its card or its adapters.
+
+    With `only_certain`, a name does not count if a user's own file could well have it.
+    """
+    search, snapshots = _Search(folder), snapshot_folders(folder)
     for file in folder.files:
         top, _, rest = file.partition("/")
-        if is_known(file) or (_PART.fullmatch(top) and _belongs_to_part(rest)):
+        if only_certain and _LOOSELY_KNOWN.fullmatch(file) and not _USUAL.fullmatch(file):
+            continue
+        is_part = _PART.fullmatch(top) and top not in snapshots
+        if is_known(file) or (is_part and _belongs_to_part(rest)):
             search.add(file)
     if "judge_config.json" in folder.files:
         search.add("calibration.json")
     return search.finish()
+
+
+def snapshot_folders(folder: ModelFolder) -> set[str]:
+    """The folders that a training run saved, whatever their names."""
+    return {file.partition("/")[0] for file in folder.files if _RUN_RECORD.fullmatch(file)}
 
 
 def is_known(file: str) -> bool:

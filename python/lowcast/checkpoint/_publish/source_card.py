@@ -9,7 +9,7 @@ import yaml
 
 from lowcast._files.model_folder import HUB_ID
 from lowcast.checkpoint._formats import FORMATS
-from lowcast.checkpoint._local_paths import text_without_local_paths
+from lowcast.checkpoint._local_paths import is_local_path, text_without_local_paths
 from lowcast.checkpoint._schemes import SCHEMES
 
 TAG = "lowcast"
@@ -33,12 +33,16 @@ _CREDIT_HEADING = re.compile(
     r"|\bterms\b|\bnotice|disclaimer|limitation|\bbias|\brisks?\b|ethic|use polic|out-of-scope"
     r"|许可|协议|引用|致谢"
 )
+# They show how to load the source's own weights.
+_EXAMPLE_HEADING = re.compile(r"(?i)how to|\busage\b|example|quick ?start|get(ting)? started")
+_LOADING_CODE = re.compile(r"^\W*(import|from \S+ import) |from_pretrained|pipeline\(", re.M)
 _CREDIT_LINE = re.compile(
     r"(?i)licen[cs]e|copyright|©|built with|(develop|creat|train|fund|shar|releas|publish|tun)ed by"
     r"|(introduced|proposed) in|organi[sz]ed by|in collaboration with|\bwe thank"
     r"|\bmade by|\bthanks to|(developers?|authors?|creators?|credits?)\W{0,3}:"
 )
-_TABLE_OF_CONTENTS = re.compile(r"\]\(#")
+# Of contents, or of scores with a column for the licence.
+_TABLE = re.compile(r"\]\(#|^[ |:]*-[-: ]*\|", re.M)
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,21 @@ class _PlainLoader(yaml.SafeLoader):
             raise yaml.YAMLError
         return super().compose_node(parent, index)
 
+    def construct_word(self, node: yaml.ScalarNode) -> bool | str:
+        """`no` is Norwegian."""
+        return {"true": True, "false": False}.get(node.value.lower(), node.value)
+
+
+_PlainLoader.add_constructor("tag:yaml.org,2002:bool", _PlainLoader.construct_word)
+
 
 def read_card(path: Path) -> SourceCard:
     metadata, text = _split(path.read_text("utf-8-sig", errors="replace"))
-    kept = {key: value for key, value in metadata.items() if _KEPT_KEYS.fullmatch(str(key))}
+    kept = {
+        key: value
+        for key, value in metadata.items()
+        if _KEPT_KEYS.fullmatch(str(key)) and not is_local_path(value)
+    }
     kept["datasets"] = _hub_ids(metadata.get("datasets")) or None
     kept["tags"] = [
         tag for tag in _strings(metadata.get("tags")) if not _STORAGE_TAG.fullmatch(tag)
@@ -115,18 +130,19 @@ def _credits(text: str) -> list[str]:
     for index, token in enumerate(tokens):
         if token.type == "heading_open" and token.level == 0:
             level, title = int(token.tag[1]), tokens[index + 1].content
-            if depth is None or level <= depth:
+            if depth is None or level <= depth or _EXAMPLE_HEADING.search(title):
                 # The first heading is the model's name, whatever words that has.
                 is_title = level == 1 and index == 0 and len(title.split()) != 1
                 depth = level if _CREDIT_HEADING.search(title) and not is_title else None
             if depth is not None:
                 sections.append(f"{'#' * min(3 + level - depth, 6)} {title}")
         elif depth is not None:
-            if token.level == 0 and token.map:
+            is_example = token.type == "fence" and _LOADING_CODE.search(token.content)
+            if token.level == 0 and token.map and not is_example:
                 sections.append("\n".join(lines[slice(*token.map)]).rstrip())
         elif token.type == "inline" and tokens[index - 1].type == "paragraph_open":
             content = token.content
-            if _CREDIT_LINE.search(content) and not _TABLE_OF_CONTENTS.search(content):
+            if _CREDIT_LINE.search(content) and not _TABLE.search(content):
                 paragraphs.append(content)
         elif token.type == "fence" and re.match(r"\s*@\w+\s*\{", token.content) and token.map:
             paragraphs.append("\n".join(lines[slice(*token.map)]))
