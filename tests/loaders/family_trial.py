@@ -89,7 +89,7 @@ def try_family(model_type, folder, servers, *, in_transformers=True):
             findings.renames[end] |= names
         built.append((source, loaded))
     # The converter writes its patterns with the names that were just found.
-    trials.table()["families"][model_type] = findings.row()
+    trials.table()["families"][model_type] = json.dumps(findings.row())
     for source, loaded in built:
         model_class = type(loaded.model)
         cases, layers = conversions.cases(source)

@@ -59,7 +59,7 @@ def main():
                 failures.append(model_type)
             if arguments.update:
                 _write(model_type, row, cases, versions)
-    trials.table().update(json.loads(TABLE.read_text()))
+    trials.table.cache_clear()
     print(summary := _summary())
     if arguments.update:
         page = PAGE.read_text()

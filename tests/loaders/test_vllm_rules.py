@@ -48,8 +48,12 @@ def test_a_towers_heads_limit_the_sizes(convert):
 
 
 def test_a_fused_layer_whose_parts_are_not_whole_blocks(convert):
-    report, outcome = convert("phi3", "fp8-block", {"num_key_value_heads": 1})
-    assert (report.loaders[1].loads, outcome()) == (False, "raises")
+    report, outcome = convert("gpt_bigcode", "fp8-block")
+    assert (report.loaders[1].loads, report.tensor_parallel_sizes, outcome()) == (
+        False,
+        (),
+        "raises",
+    )
 
 
 @pytest.mark.parametrize(

@@ -74,10 +74,13 @@ class Trial:
 
 def trial_of(model_type: str) -> Trial | None:
     entry = table()["families"].get(model_type)
-    return None if entry is None else Trial(**entry)
+    return None if entry is None else Trial(**json.loads(entry))
 
 
 @cache
 def table() -> dict[str, Any]:
-    document: dict[str, Any] = json.loads(TABLE_FILE.read_bytes())
-    return document
+    """Each family is a line of the file, and stays text: parsed, they take over a megabyte."""
+    with TABLE_FILE.open(encoding="ascii") as file:
+        document: dict[str, Any] = json.loads(next(file) + "}}")
+        rows = (line.rstrip(",\n").partition(": ") for line in file)
+        return document | {"families": {name.strip('"'): row for name, _, row in rows if row}}

@@ -204,7 +204,8 @@ def _in_vllm(evidence: Evidence, loader: str, sizes: Sequence[int]) -> Finding:
     if scheme.group_size not in (None, *_VLLM_GROUP_SIZES):
         return Finding(Outcome.RAISES, "its kernels take groups of 32, 64 and 128", tried=False)
     if 1 not in sizes:
-        return Finding(Outcome.RAISES, "each part of a fused layer must hold whole blocks")
+        # Whether that raises depends on how its code for the family builds the layer.
+        return Finding(Outcome.UNTRIED, "the parts of a fused layer are not whole blocks", False)
     if finding.outcome == Outcome.RIGHT and loader == "vllm":
         if scheme.microscaling:
             return finding._replace(note="on Blackwell GPUs it quantizes the activations too")

@@ -1,5 +1,6 @@
 """What a plan says and refuses, given a table of trials. `make test-loaders` checks the table."""
 
+import json
 import shutil
 
 import pytest
@@ -33,7 +34,7 @@ def family(monkeypatch):
         layers = [*map(last_part, projections(llama())), "qkv_proj"]
         layers += ["w1", "w2", "w3", trials.EXPERTS] * experts
         row = {"layers": layers, "outcomes": ALL_RIGHT | (outcomes or {})} | fields
-        monkeypatch.setitem(trials.table()["families"], model_type, row)
+        monkeypatch.setitem(trials.table()["families"], model_type, json.dumps(row))
 
     return add
 
@@ -55,6 +56,12 @@ def answers(loaders):
 
 def unpacks(out):
     return read_json(out)["quantization_config"].get("dequantize", False)
+
+
+def test_the_table_is_read_by_lines_as_it_would_be_whole():
+    table = trials.table()
+    families = {name: json.loads(row) for name, row in table["families"].items()}
+    assert table | {"families": families} == json.loads(trials.TABLE_FILE.read_bytes())
 
 
 def test_a_family_that_no_trial_had_is_untried(convert, out):
@@ -184,4 +191,4 @@ def test_shapes_that_vllm_does_not_take(family, convert):
     assert convert("w4a16", group_size=16)["vLLM"].loads is False
     fused = weights({"model.layers.0.self_attn.qkv_proj.weight": (384, 256)})
     config = {"num_attention_heads": 4, "num_key_value_heads": 1}
-    assert answers(convert("fp8-block", fused, config))[:2] == [True, False]
+    assert answers(convert("fp8-block", fused, config))[:2] == [True, None]
