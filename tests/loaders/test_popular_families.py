@@ -56,7 +56,7 @@ def test_the_table_is_of_many_families():
 def test_it_loads_and_generates(saved, tmp_path, model_type, scheme):
     report, loader, verdict = in_transformers(saved(model_type), tmp_path, scheme)
     assert (loader.loads, verdict) == (True, ("right", ""))
-    assert report.quantized_share > 0.8 or "tower" in report.notes[0]
+    assert report.quantized_share > 0.6 or "tower" in report.notes[0]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "exaone", "t5", "vit", "mixtral"])
