@@ -65,7 +65,8 @@ class _PlainLoader(yaml.SafeLoader):
 
     def construct_word(self, node: yaml.ScalarNode) -> bool | str:
         """`no` is Norwegian."""
-        return {"true": True, "false": False}.get(node.value.lower(), node.value)
+        word = str(node.value)
+        return {"true": True, "false": False}.get(word.lower(), word)
 
 
 _PlainLoader.add_constructor("tag:yaml.org,2002:bool", _PlainLoader.construct_word)
