@@ -78,6 +78,12 @@ class Evidence:
         return [trials.in_format(self.format.name, case) for case in cases]
 
     @cached_property
+    def _layer_names(self) -> set[str]:
+        """As a trial records them."""
+        names = {roles.last_part(layer.module) for layer in self.model.layers}
+        return names | {trials.EXPERTS} if any(self._experts) else names
+
+    @cached_property
     def _has_only_experts(self) -> bool:
         return all(roles.ROUTED_EXPERT.match(layer.module) for layer in self.model.layers)
 
@@ -120,10 +126,7 @@ class Evidence:
         # Older configs, such as Qwen2.5-VL's, hold their own language model's settings at the top.
         if "/".join(inner) not in trial.parts and (inner or f"{outer}_text" not in trial.parts):
             return f"no trial had a language model of the type {(inner or ['none'])[-1]!r}"
-        names = {roles.last_part(layer.module) for layer in self.model.layers}
-        if any(self._experts):
-            names.add(trials.EXPERTS)
-        if unknown := sorted(names.difference(trial.layers)):
+        if unknown := sorted(self._layer_names.difference(trial.layers)):
             return f"no trial of this model type had a layer called {unknown[0]}"
         classes = self.source.config.get("architectures")
         # vLLM has code of its own for each class, where transformers' heads share theirs.
@@ -178,9 +181,8 @@ def judge(evidence: Evidence, counting: Collection[str]) -> Verdicts:
 
 
 def _in_transformers(evidence: Evidence) -> tuple[Finding, bool]:
-    plain, unpacking = (
-        evidence.finding(each, evidence.cases()) for each in _columns("transformers")
-    )
+    cases = evidence.cases()
+    plain, unpacking = (evidence.finding(each, cases) for each in _columns("transformers"))
     # Unpacking depends on no module's name, which makes it the safer way for an untried family.
     wins_a_tie = unpacking.outcome == Outcome.UNTRIED or _may_embed_sentences(evidence.source)
     if plain.outcome < unpacking.outcome or (plain.outcome == unpacking.outcome and not wins_a_tie):

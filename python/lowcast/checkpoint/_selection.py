@@ -54,9 +54,9 @@ def select(
     family = family_of(source.model_types)
     _refuse_conv1d(source, family)
     split_float_experts |= bool(family.experts and family.experts.split_when_quantized)
-    best = None
+    rules, best = _rules(source, family), None
     for candidate in scheme.with_each_group_size():
-        chooser = _Chooser(candidate, family, _rules(source, family), ignore)
+        chooser = _Chooser(candidate, family, rules, ignore)
         selection = _select(source, chooser, split_float_experts)
         if best is None or len(selection.chosen) > len(best.chosen):
             best = selection
