@@ -125,9 +125,9 @@ def test_a_vision_tower_that_the_config_missed_would_show(saved, tmp_path):
     config = read_json(tmp_path / "out")
     config["quantization_config"]["ignore"] = ["lm_head"]
     (tmp_path / "out/config.json").write_text(json.dumps(config))
-    model, faults = original.load(tmp_path / "out")
-    assert faults
-    assert not sqnr_db(original.logits, models.logits(original.name, model)) > NEAR["w8a8"]
+    # What the missing scales hold is whatever was in memory, so the logits prove nothing.
+    _, faults = original.load(tmp_path / "out")
+    assert any("visual" in key and key.endswith("weight_scale") for key in faults)
 
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "ascend"])
