@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import lowcast
 from lowcast._files.activation_scales import InputScales
 from lowcast._models.roles import WEIGHT, Rule
 from lowcast.checkpoint._schemes import Scheme
@@ -22,6 +23,19 @@ class PlannedLayer:
     @property
     def module(self) -> str:
         return self.weight.name.removesuffix(WEIGHT)
+
+
+@dataclass(frozen=True, slots=True)
+class FittedLayer:
+    """What the data chose for a planned layer."""
+
+    quantized: lowcast.QuantizedTensor
+    # Those that reached it.
+    tokens: int
+    # It is rounded as without data, since it had too few tokens or gained nothing from them.
+    is_nearest: bool = False
+    # Present if the planned scheme is static. With `per_token`, it was fitted for that rounding.
+    input_scales: InputScales | None = None
 
 
 @dataclass(frozen=True)
