@@ -40,6 +40,7 @@ test-loaders: $(VENV)/.group-test $(VENV)/.lowcast $(VLLM)/.ready $(VLLM_ASCEND)
 gpu-check:
 	$(PYTHON) tests/python/gpu/gpu_check.py $(ARGS)
 
+include bench/environment.mk
 bench: $(BUILD)/.developer
 	$(BIN)/cmake --build $(BUILD) --target lowcast_limits
 	$(BIN)/python bench/run.py --limits $(BUILD)/bench/liblowcast_limits.so $(ARGS)
