@@ -13,7 +13,7 @@ from lowcast._files.model_files import WEIGHTS_KEY, ModelFiles
 from lowcast._files.model_folder import CONFIG_FILE, ModelFolder
 from lowcast._files.safetensors import PACKED_BITS, Tensor
 from lowcast.checkpoint._formats import READABLE, SETTINGS_FILES
-from lowcast.checkpoint._formats.format import Format
+from lowcast.checkpoint._formats.format import Format, StoredModel
 from lowcast.checkpoint._local_paths import without_local_paths
 from lowcast.checkpoint._streamed import (
     MODEL_DTYPES,
@@ -44,6 +44,8 @@ class Source:
     dropped_tensors: list[str]
     fetch: Callable[[str], Path]
     files: Collection[str]
+    # Present if its settings say that it is quantized.
+    stored: StoredModel | None = None
 
     @property
     def model_types(self) -> list[str]:
@@ -115,6 +117,7 @@ def read_source(name: str, model: ModelFiles) -> Source:
         dropped_tensors=dropped,
         fetch=folder.fetch,
         files=folder.files,
+        stored=format and StoredModel(name, format, own_settings, decoded, tensors),
     )
 
 

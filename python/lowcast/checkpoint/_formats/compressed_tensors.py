@@ -9,9 +9,12 @@ import numpy as np
 import lowcast
 from lowcast._files.safetensors import DTYPES, Spec, Tensor
 from lowcast._models import roles
+from lowcast.checkpoint._activations import InputRounding
+from lowcast.checkpoint._formats import config_groups
 from lowcast.checkpoint._formats.format import (
     Outputs,
     Packing,
+    StoredModel,
     WritableFormat,
     block_of,
     nonzero_scale,
@@ -86,6 +89,12 @@ class CompressedTensors(WritableFormat):
             else:
                 raise ValueError(f"{scale.path}: tensor {scale.name!r} has no quantized weight")
         return weights
+
+    def check_activations(self, model: StoredModel) -> None:
+        config_groups.read_groups(model)
+
+    def input_roundings(self, model: StoredModel) -> dict[str, InputRounding]:
+        return config_groups.input_roundings(model)
 
 
 class _Linear(Packing):

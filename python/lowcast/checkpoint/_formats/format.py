@@ -1,19 +1,50 @@
 """What the converter asks of a format, to read it and to write it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 import lowcast
 from lowcast._files.safetensors import Spec, Tensor
+from lowcast.checkpoint._activations import InputRounding
 from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
 from lowcast.checkpoint._schemes import SCHEMES, Scheme
 from lowcast.checkpoint._streamed import Array, DecodedTensor, DType
 
 # Each tensor of an output by its name, with its layer's scheme if that is quantized.
 Outputs = Iterable[tuple[str, Scheme | None]]
+
+
+class StoredModel(NamedTuple):
+    """A quantized checkpoint as its files have it, with what decoding it leaves behind."""
+
+    name: str
+    format: "Format"
+    settings: Mapping[str, Any]
+    weights: Sequence[DecodedTensor]
+    tensors: Mapping[str, Tensor]
+
+    def not_applied(self, what: str) -> ValueError:
+        return ValueError(f"{self.name}: lowcast cannot measure a model with {what}")
+
+    def static_rounding(self, format: str, scale: str, offset: str | None = None) -> InputRounding:
+        """From the tensors of these names."""
+        step, shift = self._number(scale), self._number(offset) if offset else 0.0
+        if not 0 < step < np.inf:
+            raise ValueError(f"{self.name}: tensor {scale!r} must be a positive number, got {step}")
+        if not (shift.is_integer() and -128 <= shift <= 127):
+            raise ValueError(f"{self.name}: tensor {offset!r} must be an int8 number, got {shift}")
+        return InputRounding(format, step, int(shift))
+
+    def _number(self, tensor: str) -> float:
+        if tensor not in self.tensors:
+            raise ValueError(f"{self.name}: tensor {tensor!r} is missing")
+        values = np.unique(self.tensors[tensor].read().astype(np.float32))
+        if len(values) != 1:
+            raise self.not_applied(f"more than one value in {tensor!r}")
+        return float(values[0])
 
 
 class Format(ABC):
@@ -31,6 +62,14 @@ class Format(ABC):
         self, source: str, settings: Mapping[str, Any], tensors: dict[str, Tensor]
     ) -> list[DecodedTensor]:
         """Takes the parts of each quantized weight out of `tensors`. They may span shards."""
+
+    @abstractmethod
+    def check_activations(self, model: StoredModel) -> None:
+        """Refuses what a loader would do to activations, and `input_roundings` cannot describe."""
+
+    @abstractmethod
+    def input_roundings(self, model: StoredModel) -> dict[str, InputRounding]:
+        """For each weight whose input is rounded, by its name. This reads static scales."""
 
 
 class Packing(ABC):

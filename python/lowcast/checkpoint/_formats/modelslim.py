@@ -10,7 +10,14 @@ import lowcast
 from lowcast._files.activation_scales import InputScales
 from lowcast._files.safetensors import DTYPES, Spec, Tensor
 from lowcast._models.roles import WEIGHT
-from lowcast.checkpoint._formats.format import Outputs, Packing, WritableFormat, nonzero_scale
+from lowcast.checkpoint._activations import INT8, InputRounding
+from lowcast.checkpoint._formats.format import (
+    Outputs,
+    Packing,
+    StoredModel,
+    WritableFormat,
+    nonzero_scale,
+)
 from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._streamed import FLOAT32, Array, DecodedTensor, DType
@@ -27,6 +34,15 @@ _PARTS = {
     _DYNAMIC: ("weight_scale", "weight_offset"),
     _STATIC: ("deq_scale", "input_scale", "input_offset", "quant_bias"),
 }
+# Settings that quantize the cache, the attention or the sums between devices, or rotate inputs.
+_NOT_APPLIED = (
+    "kv_cache_type",
+    "kv_quant_type",
+    "fa_quant_type",
+    "indexer_quant_type",
+    "reduce_quant_type",
+    "optional",
+)
 
 
 class ModelSlim(WritableFormat):
@@ -84,6 +100,20 @@ class ModelSlim(WritableFormat):
             adjust = partial(_weight_scale, parts.get("weight_offset"), parts.get("input_scale"))
             weights.append(DecodedTensor(name, list(parts.values()), "int8", adjust=adjust))
         return weights
+
+    def check_activations(self, model: StoredModel) -> None:
+        for key in _NOT_APPLIED:
+            if model.settings.get(key):
+                raise model.not_applied(f"{key} in its {_DESCRIPTION_FILE}")
+
+    def input_roundings(self, model: StoredModel) -> dict[str, InputRounding]:
+        def rounding(name: str) -> InputRounding:
+            if model.settings[name] == _DYNAMIC:
+                return InputRounding(INT8)
+            module = name.removesuffix(WEIGHT)
+            return model.static_rounding(INT8, f"{module}.input_scale", f"{module}.input_offset")
+
+        return {weight.name: rounding(weight.name) for weight in model.weights}
 
 
 def _label(scheme: Scheme) -> str:

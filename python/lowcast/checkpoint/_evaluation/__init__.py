@@ -1,0 +1,1 @@
+"""Measures quantized models against their source, on text."""
