@@ -13,6 +13,8 @@ from lowcast.checkpoint._data.documents import Document
 from lowcast.checkpoint._data.text import pieces
 from lowcast.checkpoint._explain import explained
 
+BATCH_TOKENS = 1024
+
 
 class Windows:
     """Cuts each document into inputs of at most `length` tokens, the special ones included."""
@@ -86,3 +88,16 @@ class Windows:
         if in_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         return str(self._tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False))
+
+
+def batches(windows: Iterable[Array]) -> list[Array]:
+    """Stacks windows of one length, so that none is padded, in the order of each batch's first."""
+    groups: list[list[Array]] = []
+    open_groups: dict[int, list[Array]] = {}
+    for window in windows:
+        group = open_groups.get(len(window))
+        if group is None or (len(group) + 1) * len(window) > BATCH_TOKENS:
+            group = open_groups[len(window)] = []
+            groups.append(group)
+        group.append(window)
+    return [np.stack(group) for group in groups]

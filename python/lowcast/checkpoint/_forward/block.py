@@ -1,0 +1,58 @@
+"""One block of a model, while its weights may be in memory."""
+
+import torch
+from torch import Tensor, nn
+
+from lowcast.checkpoint._forward import calls, nested
+from lowcast.checkpoint._forward.layer import BlockLayer, Watcher
+from lowcast.checkpoint._forward.replay import Replayer
+from lowcast.checkpoint._forward.stream import NEXT, Stream
+from lowcast.checkpoint._forward.weights import Weights
+
+__all__ = ["Block", "BlockLayer", "Watcher"]
+
+
+class Block:
+    """Attributes:
+    index: Its place among the model's blocks.
+    module: The block as transformers has it, for hooks.
+    layers: By their names in the checkpoint. Text need not reach all of them.
+    """
+
+    def __init__(
+        self,
+        index: int,
+        module: nn.Module,
+        layers: dict[str, BlockLayer],
+        weights: Weights,
+        replayer: Replayer,
+    ) -> None:
+        self.index = index
+        self.module = module
+        self.layers = layers
+        self._weights = weights
+        self._replayer = replayer
+
+    def run(self, stream: Stream, batch: int, watcher: Watcher) -> Tensor:
+        """The block's main hidden state. Whatever happens, the stream stays as it was."""
+        arguments = self._arguments(stream, batch)
+        with self._weights.watched_by(watcher):
+            return nested.main_state(nested.tensors_in(calls.call(self.module, arguments)))
+
+    def advance(self, stream: Stream, watcher: Watcher) -> None:
+        """Moves every batch on to the next block. The watcher also sees the layers on the way."""
+        for batch in range(len(stream)):
+            arguments = self._arguments(stream, batch)
+            with torch.no_grad(), self._weights.watched_by(watcher):
+                stream.put(batch, self.index, calls.result_of(self.module, arguments))
+            self._replayer.lead_up(stream, batch, self.index + 1, watcher)
+        stream.position += 1
+
+    def hidden(self, stream: Stream, batch: int) -> Tensor:
+        return stream.hidden(batch)
+
+    def _arguments(self, stream: Stream, batch: int) -> calls.Arguments:
+        if stream.position != self.index:
+            raise ValueError(f"the stream is before block {stream.position}, not {self.index}")
+        arguments: calls.Arguments = stream.get(batch, NEXT)
+        return arguments

@@ -1,0 +1,76 @@
+"""A stored matrix, and the watcher through which every product with one goes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lowcast.checkpoint._forward.reading import read_rows, read_whole
+from lowcast.checkpoint._streamed import StreamedTensor
+
+_HEAD_SLICE_ELEMENTS = 1 << 22
+
+
+@dataclass(eq=False)
+class BlockLayer:
+    """One matrix of the checkpoint, whatever transformers joins it with or splits it into.
+
+    Attributes:
+        name: The module's name in the checkpoint. A tied head has its own.
+        bias: What the product adds. It is None where the model adds its bias afterwards.
+        is_linear: transformers loads it as a Linear or a Conv1D layer.
+        is_head: It gives the logits. The product then never holds its weight whole.
+    """
+
+    name: str
+    stored: StreamedTensor = field(repr=False)
+    dtype: torch.dtype
+    device: torch.device
+    # Gives what the function reads, and may keep it for the next time.
+    keep: Callable[["BlockLayer", Callable[[], Tensor]], Tensor] = field(repr=False)
+    bias: Tensor | None = field(default=None, repr=False)
+    is_conv1d: bool = False
+    is_linear: bool = False
+    is_expert: bool = False
+    is_head: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """`(N, K)`."""
+        rows, columns = self.stored.shape
+        return (columns, rows) if self.is_conv1d else (rows, columns)
+
+    @property
+    def weight(self) -> Tensor:
+        """The source's values as `[N, K]`, read at the first need. Do not change them."""
+        matrix = self.keep(self, lambda: read_whole(self.stored, self.dtype).to(self.device))
+        return matrix.T if self.is_conv1d else matrix
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """The float model's product."""
+        if not self.is_head or self.is_conv1d:
+            return functional.linear(x, self.weight.to(x.dtype), self.bias)
+        rows, columns = self.shape
+        result = x.new_empty(*x.shape[:-1], rows)
+        step = max(_HEAD_SLICE_ELEMENTS // columns, 1)
+        for start in range(0, rows, step):
+            stop = min(start + step, rows)
+            weight = read_rows(self.stored, start, stop, self.dtype).to(x)
+            bias = None if self.bias is None else self.bias[start:stop]
+            result[..., start:stop] = functional.linear(x, weight, bias)
+        return result
+
+
+class Watcher:
+    """Sees a pass through the model, and may change it. This one runs the float model."""
+
+    def product(self, layer: BlockLayer, x: Tensor) -> Tensor:
+        """From `[..., K]` to `[..., N]`, with the layer's bias. An expert gets its own tokens."""
+        return layer.multiply(x)
+
+    def route(self, router: str, output: Any) -> Any:
+        """A router's output. To give back that of another pass is to repeat its routing."""
+        return output

@@ -1,0 +1,147 @@
+"""A model that is run one block at a time, on weights that stay in its files."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowcast._arrays import Array
+from lowcast._files.model_folder import CONFIG_FILE
+from lowcast.checkpoint._explain import explained
+from lowcast.checkpoint._forward import architecture, outputs
+from lowcast.checkpoint._forward.block import Block
+from lowcast.checkpoint._forward.layer import BlockLayer, Watcher
+from lowcast.checkpoint._forward.outputs import Outputs
+from lowcast.checkpoint._forward.replay import Replayer
+from lowcast.checkpoint._forward.store import Store
+from lowcast.checkpoint._forward.stream import Stream
+from lowcast.checkpoint._forward.trial import Route, find_route
+from lowcast.checkpoint._forward.weights import Usage, Weights
+from lowcast.checkpoint._source import Source
+
+
+class NotByBlocksError(ValueError):
+    """The model's code cannot be run a block at a time."""
+
+
+def lazy_model(source: Source, device: str, dtype: torch.dtype) -> tuple[Any, Weights]:
+    """The model as transformers builds it, and the owner of its weights."""
+    with explained(f"{source.name}: cannot use the device {device!r}"):
+        place = torch.zeros(1, device=device)
+        place.cpu()
+    config = architecture.read_config(source.name, source.fetch(CONFIG_FILE).parent)
+    with explained(f"{source.name}: cannot build the model"):
+        model = architecture.build(config, dtype)
+        return model, Weights(model, source, place.device)
+
+
+class BlockModel:
+    """It is made from the configuration and the files' headers, and reads no weight for that.
+
+    Attributes:
+        hidden_size: The width of the state that the blocks pass on.
+        shared_layers: The names of the layers that more than one block runs.
+    """
+
+    def __init__(
+        self, source: Source, *, device: str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> None:
+        self._model, self._weights = lazy_model(source, device, dtype)
+        self._route = self._checked_route(source.name)
+        self._replayer = Replayer(self._model, self._weights, self._route)
+        self._layers = [self._layers_of(name) for name in self._route.blocks]
+        self.hidden_size = self._route.hidden_size
+        uses = Counter(name for layers in self._layers for name in layers)
+        self.shared_layers = frozenset(name for name, count in uses.items() if count > 1)
+        if self._route.head:
+            self._route.head.is_head = True
+
+    @property
+    def block_count(self) -> int:
+        return len(self._route.blocks)
+
+    @property
+    def is_encoder(self) -> bool:
+        """It has no language head."""
+        return self._route.head is None
+
+    @property
+    def layers(self) -> dict[str, BlockLayer]:
+        """Those of all blocks and those outside, in the order of the steps."""
+        steps = zip(self._route.outside, [*self._layers, {}], strict=True)
+        return {name: layer for before, own in steps for name, layer in (before | own).items()}
+
+    def layer_names(self, index: int) -> list[str]:
+        return list(self._layers[index])
+
+    def start(
+        self, batches: Sequence[Array], store: Store, watcher: Watcher | None = None
+    ) -> Stream:
+        """The stream before the first block. The watcher sees the layers that lead up to it."""
+        stream = Stream(batches, store, self._model.device)
+        for batch in range(len(batches)):
+            self._replayer.lead_up(stream, batch, 0, watcher or Watcher())
+        return stream
+
+    def restore(self, batches: Sequence[Array], store: Store, folder: Path) -> Stream:
+        stream = Stream(batches, store, self._model.device)
+        stream.load(folder)
+        return stream
+
+    @contextmanager
+    def block(self, index: int) -> Iterator[Block]:
+        module = self._model.get_submodule(self._route.blocks[index])
+        try:
+            yield Block(index, module, self._layers[index], self._weights, self._replayer)
+        finally:
+            self._weights.free()
+
+    def outputs(
+        self, stream: Stream, batch: int, watcher: Watcher | None = None
+    ) -> Iterator[Outputs]:
+        """A batch's outputs, in pieces that depend only on its size and on the vocabulary's.
+
+        The watcher sees each token once in each layer after the last block.
+        """
+        if stream.position != self.block_count:
+            raise ValueError(f"the stream is before block {stream.position}, not at the end")
+        run = partial(self._replayer.run, stream, batch, self.block_count)
+        if head := self._route.head:
+            targets = outputs.targets_of(self._model, stream.batches[batch])
+            yield from outputs.logits(run, head, targets, watcher or Watcher())
+        else:
+            yield outputs.hidden_states(run, self._model, watcher or Watcher())
+
+    def _checked_route(self, name: str) -> Route:
+        usage, inventory = Usage(), self._weights.inventory
+        try:
+            with explained(f"{name}: cannot run {type(self._model).__name__} a block at a time"):
+                route = find_route(self._model, self._weights, usage)
+        except ValueError as error:
+            raise NotByBlocksError(str(error)) from error
+        # The trial ran only some of the experts.
+        blocks = tuple(f"{block}." for block in route.blocks)
+        experts = (key for key in inventory.entries if "expert" in key and key.startswith(blocks))
+        inventory.require(usage.read.union(usage.multiplied, experts))
+        return route
+
+    def _layers_of(self, block: str) -> dict[str, BlockLayer]:
+        """Not those that the model reads in some other way than by a product."""
+        usage, entries = self._route.usage, self._weights.inventory.entries
+        keys = (
+            f"{path}.{leaf}"
+            for path, module in self._model.get_submodule(block).named_modules(prefix=block)
+            if not isinstance(module, nn.Embedding)
+            for leaf in module._parameters
+        )
+        return {
+            layer.name: layer
+            for key in keys
+            if key in entries and (key in usage.multiplied or key not in usage.read)
+            for layer in self._weights.layers_in(key)
+        }

@@ -1,0 +1,131 @@
+"""One model's state between two blocks, for every batch of a text."""
+
+import json
+import math
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowcast._arrays import Array
+from lowcast._files import safetensors
+from lowcast.checkpoint._forward import nested
+from lowcast.checkpoint._forward.store import Store, bytes_of
+
+# The slot of the next block's arguments. Slot `i` has the result of block `i`.
+NEXT = -1
+
+_FILE = "stream.safetensors"
+_BYTE = safetensors.DTYPES["U8"]
+
+
+class Stream:
+    """For each batch, the next block's arguments and those earlier results that are yet needed.
+
+    Attributes:
+        batches: The tokens, as `[B, T]` arrays.
+        position: The number of the block before which it stands.
+    """
+
+    def __init__(self, batches: Sequence[Array], store: Store, device: torch.device) -> None:
+        self.batches = batches
+        self.position = 0
+        self._store = store
+        self._device = device
+        self._identity = object()
+        # Of a result that is no longer held, the outline is enough to make a stand-in.
+        self._outlines: list[dict[int, str]] = [{} for _ in batches]
+        self._held: list[set[int]] = [set() for _ in batches]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def tokens(self, batch: int) -> int:
+        return int(self.batches[batch].size)
+
+    def hidden(self, batch: int) -> Tensor:
+        """The main hidden state: the next block's input, or else the last one's output."""
+        slot = NEXT if NEXT in self._held[batch] else self.position - 1
+        specs = nested.specs_of(self._outlines[batch][slot])
+        first = next(number for number, (dtype, _) in enumerate(specs) if dtype.is_floating_point)
+        return self._store.get(self._key(batch, slot, first)).to(self._device)
+
+    def copy(self) -> "Stream":
+        other = Stream(self.batches, self._store, self._device)
+        other.position = self.position
+        for batch, held in enumerate(self._held):
+            other._outlines[batch] = dict(self._outlines[batch])
+            for slot in sorted(held):
+                other.put(batch, slot, self.get(batch, slot))
+        return other
+
+    def close(self) -> None:
+        """Gives its room in the store back."""
+        for batch in range(len(self)):
+            self.keep_only(batch, ())
+
+    def put(self, batch: int, slot: int, value: Any) -> None:
+        self.keep_only(batch, self._held[batch] - {slot})
+        self._outlines[batch][slot], tensors = nested.pack(value)
+        self._held[batch].add(slot)
+        for number, tensor in enumerate(tensors):
+            self._store.put(self._key(batch, slot, number), tensor)
+
+    def get(self, batch: int, slot: int) -> Any:
+        tensors = [self._store.get(key).to(self._device) for key in self._keys(batch, slot)]
+        return nested.unpack(self._outlines[batch][slot], tensors)
+
+    def outline(self, batch: int, slot: int) -> str:
+        return self._outlines[batch][slot]
+
+    def keep_only(self, batch: int, slots: Collection[int]) -> None:
+        for slot in self._held[batch].difference(slots):
+            for key in self._keys(batch, slot):
+                self._store.discard(key)
+            self._held[batch].remove(slot)
+
+    def save(self, folder: Path) -> None:
+        """Writes one file, which takes the place of an earlier one only once it is whole."""
+        specs = {
+            f"{batch}.{slot}.{number}": safetensors.Spec(_BYTE, (math.prod(shape) * kind.itemsize,))
+            for batch, held in enumerate(self._held)
+            for slot in sorted(held)
+            for number, (kind, shape) in enumerate(nested.specs_of(self._outlines[batch][slot]))
+        }
+        numbers: dict[str, int] = {}
+        slots = [
+            [[slot, numbers.setdefault(outline, len(numbers))] for slot, outline in each.items()]
+            for each in self._outlines
+        ]
+        shapes = [batch.shape for batch in self.batches]
+        state = [self.position, shapes, list(numbers), slots, list(map(sorted, self._held))]
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        metadata = {"state": json.dumps(state, separators=(",", ":"))}
+        with safetensors.write_in_pieces(Path(folder, _FILE), specs, metadata) as writer:
+            for name in specs:
+                tensor = self._store.get(self._key(*map(int, name.split("."))))
+                writer.write(name, 0, bytes_of(tensor))
+
+    def load(self, folder: Path) -> None:
+        """Takes on the state that was saved from a stream of the same batches."""
+        header = safetensors.read_header(path := Path(folder, _FILE))
+        self.position, shapes, outlines, slots, held = json.loads(header.metadata["state"])
+        if shapes != [list(batch.shape) for batch in self.batches]:
+            raise ValueError(f"{path}: these are the activations of another text")
+        self._outlines = [{slot: outlines[number] for slot, number in each} for each in slots]
+        self._held = list(map(set, held))
+        for name, stored in header.tensors.items():
+            batch, slot, number = map(int, name.split("."))
+            dtype, shape = nested.specs_of(self._outlines[batch][slot])[number]
+            tensor = torch.empty(shape, dtype=dtype)
+            bytes_of(tensor)[:] = stored.read()
+            self._store.put(self._key(batch, slot, number), tensor)
+
+    def _keys(self, batch: int, slot: int) -> list[tuple[object, ...]]:
+        count = len(nested.specs_of(self._outlines[batch][slot]))
+        return [self._key(batch, slot, number) for number in range(count)]
+
+    def _key(self, batch: int, slot: int, number: int) -> tuple[object, ...]:
+        return self._identity, batch, slot, number
