@@ -13,7 +13,8 @@ CXX_FILES := $(shell find include src adapters tests bench examples -name '*.cc'
 CORE_FILES := $(filter include/% src/% adapters/%,$(CXX_FILES))
 BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard cmake/*.cmake adapters/*/CMakeLists.txt)
 
-.PHONY: demo test test-large test-loaders gpu-check lint format docs bench clean
+.PHONY: demo test test-large test-loaders gpu-check lint format docs bench bench-quality bench-memory \
+  clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.lowcast
@@ -41,10 +42,17 @@ gpu-check:
 	$(PYTHON) tests/python/gpu/gpu_check.py $(ARGS)
 
 include bench/environment.mk
-bench: $(BUILD)/.developer
+bench: $(BUILD)/.developer $(if $(ARGS),,$(PEER)/.ready)
 	$(BIN)/cmake --build $(BUILD) --target lowcast_limits
 	$(BIN)/python bench/run.py --limits $(BUILD)/bench/liblowcast_limits.so $(ARGS)
 	$(if $(ARGS),,$(BIN)/python bench/checkpoint_cases.py)
+	$(if $(ARGS),,$(BIN)/python bench/quality_cases.py --only peer)
+
+bench-quality: $(VENV)/.group-test $(VENV)/.lowcast $(PEER)/.ready
+	$(BIN)/python bench/quality_cases.py $(ARGS)
+
+bench-memory: $(VENV)/.group-test $(VENV)/.lowcast
+	$(BIN)/python bench/memory_cases.py $(ARGS)
 
 lint: $(VENV)/.group-lint $(BUILD)/.developer
 	$(BIN)/ruff format --check .

@@ -73,6 +73,7 @@ nav:
       - adaptive_avg_pool2d: reference/adaptive-avg-pool2d.md
       - The torch_npu calls: reference/torch-npu-calls.md
       - File formats: reference/file-format.md
+      - Quality: reference/quality.md
       - Operator speed: reference/performance.md
       - Conversion speed: reference/conversion-speed.md
   - Python API:

@@ -1,72 +1,46 @@
 """Times `lowcast quantize` beside a copy and beside llm-compressor, and finds its peak memory.
 
 The figures go in docs/reference/conversion-speed.md. It needs Linux and 15 GB free under build/.
-llm-compressor pins its own PyTorch, so it gets an environment of its own, which takes 7 GB more and
-is kept.
 """
 
 import argparse
 import os
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 import checkpoint_data
 import lowcast
+import processes
 import report
 from lowcast._files.model_files import open_model
+from processes import BUILD, Run
+from report import Row
 from timing import THREADS
 
-BUILD = Path(__file__).parents[1] / "build"
 PAGE = Path(__file__).parents[1] / "docs/reference/conversion-speed.md"
-_PEER = "llmcompressor==0.15.0"
 _PEER_SCHEMES = {"w8a8": "W8A8", "fp8": "FP8_DYNAMIC"}
-
-
-# The peak comes from the process itself: the one that `wait` reports includes its parent's.
-_PRINT_PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
-_OURS = f"""
-import sys
-from lowcast._cli import main
-assert main(sys.argv[1:]) == 0
-{_PRINT_PEAK}
-"""
-_THEIRS = f"""
+_THEIRS = """
 import sys, time
 from llmcompressor import model_free_ptq
 source, output, scheme = sys.argv[1:]
 start = time.perf_counter()
 model_free_ptq(source, output, scheme, ignore=["lm_head", "model.embed_tokens"], device="cpu")
 print(time.perf_counter() - start)
-{_PRINT_PEAK}
 """
 
 
-class Run(NamedTuple):
-    seconds: float
-    peak_mib: float = 0
-
-
-Row = tuple[str, ...]
-"""A table's cells. Each case yields its header first."""
-
-
 def ours(source: Path, scheme: str, output: Path) -> Run:
-    """The whole command, from the start of its interpreter. It flushes its output itself."""
+    """The command flushes its output itself."""
     _load_into_cache(source)
-    start = time.perf_counter()
-    words = _python(Path(sys.executable), _OURS, "quantize", source, output, "--scheme", scheme)
-    return Run(time.perf_counter() - start, int(words[-1]) / 1024)
+    return processes.lowcast("quantize", source, output, "--scheme", scheme)
 
 
 def copy(source: Path, output: Path) -> Run:
@@ -77,13 +51,13 @@ def copy(source: Path, output: Path) -> Run:
     return Run(time.perf_counter() - start)
 
 
-def llm_compressor(python: Path, source: Path, scheme: str, output: Path) -> Run:
+def llm_compressor(source: Path, scheme: str, output: Path) -> Run:
     """The call and the flush, without the seconds that its imports take."""
     _load_into_cache(source)
-    *_, seconds, peak = _python(python, _THEIRS, source, output, _PEER_SCHEMES[scheme])
+    run = processes.peer(_THEIRS, source, output, _PEER_SCHEMES[scheme])
     start = time.perf_counter()
     _flush(output)
-    return Run(float(seconds) + time.perf_counter() - start, int(peak) / 1024)
+    return Run(float(run.printed.split()[-1]) + time.perf_counter() - start, run.peak_mib)
 
 
 def against_copy(source: Path, work: Path, turns: int) -> Iterator[Row]:
@@ -98,13 +72,9 @@ def against_copy(source: Path, work: Path, turns: int) -> Iterator[Row]:
 
 def against_llm_compressor(source: Path, work: Path, turns: int) -> Iterator[Row]:
     """lowcast's own time and memory are in the other tables, so this one has only the ratio."""
-    python = _peer_environment()
     yield "Conversion", "llm-compressor's time over lowcast's", "llm-compressor's peak, MiB"
     for scheme in _PEER_SCHEMES:
-        contenders = [
-            partial(ours, source, scheme),
-            partial(llm_compressor, python, source, scheme),
-        ]
+        contenders = [partial(ours, source, scheme), partial(llm_compressor, source, scheme)]
         run, peer = _in_turns(contenders, work, turns, partial(_check_output, source))
         yield _label(scheme, source), f"{peer.seconds / run.seconds:.1f}x", f"{peer.peak_mib:.0f}"
 
@@ -155,26 +125,6 @@ def _check_output(source: Path, output: Path) -> None:
         assert np.linalg.norm(codes * scale - weight) < 0.04 * np.linalg.norm(weight), name
 
 
-def _peer_environment() -> Path:
-    folder = BUILD / "llmcompressor"
-    python, stamp = folder / "bin/python", folder / ".installed"
-    if not stamp.exists() or stamp.read_text().strip() != _PEER:
-        print(f"Installing {_PEER} in {folder}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", _PEER], check=True)
-        stamp.write_text(_PEER)
-    return python
-
-
-def _python(python: Path, script: str, *arguments: str | Path) -> list[str]:
-    process = subprocess.run(
-        [python, "-c", script, *arguments], capture_output=True, text=True, check=False
-    )
-    if process.returncode:
-        raise RuntimeError(process.stderr)
-    return process.stdout.split()
-
-
 def _load_into_cache(folder: Path) -> None:
     """Some systems evict idle pages, and the next contender alone would pay for that."""
     for path in folder.iterdir():
@@ -202,7 +152,7 @@ def machine() -> str:
     return (
         f"{report.processor()}, {THREADS} cores on "
         f"{lowcast.active_target()}, {memory:.0f} GiB of memory. lowcast {lowcast.__version__}, "
-        f"ml_dtypes {ml_dtypes.__version__}, llm-compressor {_PEER.partition('==')[2]}."
+        f"ml_dtypes {ml_dtypes.__version__}, llm-compressor {processes.PEER_VERSION}."
     )
 
 
@@ -214,7 +164,7 @@ def main() -> None:
 
     # Children inherit both.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
-    os.environ |= {"LOWCAST_NUM_THREADS": str(THREADS), "OMP_NUM_THREADS": str(THREADS)}
+    processes.use_threads(THREADS)
     print(f"\nCheckpoints: {machine()}")
     report.put_on_page("machine", machine(), PAGE)
     BUILD.mkdir(exist_ok=True)

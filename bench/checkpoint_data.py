@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from lowcast._files.safetensors import DTYPES, Spec, write_in_pieces
 Shapes = dict[str, tuple[int, ...]]
 
 _HIDDEN, _INNER, _KEYS = 4096, 14336, 1024  # Llama 3 8B's.
+_ATTENTION = {"hidden_size": _HIDDEN, "num_attention_heads": 32, "num_key_value_heads": 8}
 _PIECE = 1 << 21
 
 
@@ -39,7 +41,7 @@ def llama(folder: Path, layers: int, vocabulary: int, layers_per_shard: int = 3)
         "intermediate_size": _INNER,
         "vocab_size": vocabulary,
     }
-    _write(folder, shards, config)
+    write(folder, shards, config | _ATTENTION)
 
 
 def transposed_experts(folder: Path, experts: int) -> None:
@@ -48,10 +50,10 @@ def transposed_experts(folder: Path, experts: int) -> None:
         "model.layers.0.feed_forward.experts.gate_up_proj": (experts, _HIDDEN, 2 * _INNER),
         "model.layers.0.feed_forward.experts.down_proj": (experts, _INNER, _HIDDEN),
     }
-    _write(folder, [shard], {"model_type": "llama4_text", "num_local_experts": experts})
+    write(folder, [shard], {"model_type": "llama4_text", "num_local_experts": experts} | _ATTENTION)
 
 
-def _write(folder: Path, shards: list[Shapes], config: dict[str, object]) -> None:
+def write(folder: Path, shards: list[Shapes], config: Mapping[str, object]) -> None:
     folder.mkdir(parents=True)
     # Pieces are cut from one pool at random places, which is far quicker than drawing them.
     random = np.random.default_rng(0)
@@ -64,9 +66,10 @@ def _write(folder: Path, shards: list[Shapes], config: dict[str, object]) -> Non
             for name, shape in shapes.items():
                 for start in range(0, math.prod(shape), _PIECE):
                     count = min(_PIECE, math.prod(shape) - start)
-                    writer.write(name, start, pool[random.integers(_PIECE) :][:count])
+                    piece = pool[random.integers(_PIECE) :][:count]
+                    # A norm's gains are near 1, or the model's activations would vanish.
+                    writer.write(name, start, piece + 1 if "norm" in name else piece)
         weight_map |= dict.fromkeys(shapes, file)
-    common = {"hidden_size": _HIDDEN, "num_attention_heads": 32, "num_key_value_heads": 8}
-    (folder / "config.json").write_text(json.dumps(config | common | {"dtype": "bfloat16"}))
+    (folder / "config.json").write_text(json.dumps({**config, "dtype": "bfloat16"}))
     index = {"metadata": {}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))

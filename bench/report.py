@@ -9,6 +9,9 @@ from timing import Result
 
 PAGE = Path(__file__).parents[1] / "docs/reference/performance.md"
 
+Row = tuple[str, ...]
+"""A table's cells. Each case yields its header first."""
+
 
 def tables(results: Sequence[Result]) -> str:
     """A grid of the results that have a column, and a list of the others."""

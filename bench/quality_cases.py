@@ -1,0 +1,136 @@
+"""Measures quantized models by `lowcast eval`, beside llm-compressor's.
+
+The tables are printed, and go in docs/reference/quality.md if it has a place for the model.
+"""
+
+import argparse
+import json
+import platform
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import processes
+import report
+import text_sets
+from lowcast.checkpoint._schemes import SCHEMES
+from quality_runs import TOKENS, Made, Work
+from report import Row
+from timing import THREADS
+
+PAGE = Path(__file__).parents[1] / "docs/reference/quality.md"
+_SCHEME = "w4a16"
+
+
+def beside_peer(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
+    ours, theirs = work.with_data(_SCHEME), work.peer()
+    mine, peers = _evaluate(work, [ours, theirs], arguments.test_tokens)["checkpoints"]
+    yield "Tool", "KL divergence", "Same top token", "Time, s", "Peak, MiB", "Threads"
+    yield "lowcast", *_quality_and_cost(mine, ours)
+    yield "llm-compressor", *_quality_and_cost(peers, theirs)
+    ratios = (
+        mine["kl"] / peers["kl"],
+        ours.seconds / theirs.seconds,
+        ours.peak_mib / theirs.peak_mib,
+    )
+    kl, seconds, peak = (f"{ratio:.2f}" for ratio in ratios)
+    yield "lowcast's over llm-compressor's", kl, "", seconds, peak, ""
+
+
+def every_scheme(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
+    fitting = [scheme for scheme in SCHEMES if work.fits(scheme)]
+    made = {}
+    for scheme in fitting:
+        made[scheme, "Nearest"] = work.nearest(scheme)
+        if scheme == _SCHEME:
+            made[scheme, "llm-compressor"] = work.peer()
+        made[scheme, "`--data`"] = work.with_data(scheme)
+    found = _evaluate(work, list(made.values()), arguments.test_tokens)
+
+    measures = "KL divergence", "99th percentile", "Same top token", "Perplexity"
+    yield "`--scheme`", "Weights", "Size, MB", *measures
+    size, perplexity = _megabytes(found["source"]), f"{found['source_perplexity']:.2f}"
+    yield "None", "Float", size, "0", "0", "100%", perplexity
+    for (scheme, way), each in zip(made, found["checkpoints"], strict=True):
+        figures = f"{each['kl_p99']:#.3g}", f"{each['top1']:.1%}", f"{each['perplexity']:.2f}"
+        yield f"`{scheme}`", way, _megabytes(each), _kl(each), *figures
+    for scheme in SCHEMES:
+        if scheme not in fitting:
+            yield f"`{scheme}`", "No layer fits", "", *[""] * len(measures)
+
+
+def curve(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
+    made = [work.with_data(_SCHEME, tokens) for tokens in arguments.tokens]
+    found = _evaluate(work, made, arguments.test_tokens)["checkpoints"]
+    yield "`--tokens`", "KL divergence", "Same top token", "Time, s", "Peak, MiB", "Threads"
+    for tokens, each, run in zip(arguments.tokens, found, made, strict=True):
+        yield f"{tokens:,}", *_quality_and_cost(each, run)
+
+
+def _evaluate(work: Work, made: Sequence[Made], tokens: int) -> Any:
+    data = "--data", work.test_text, "--tokens", tokens, "--length", text_sets.LENGTH
+    run = processes.lowcast("eval", work.model, *(each.folder for each in made), *data, "--json")
+    return json.loads(run.printed)
+
+
+def _quality_and_cost(found: dict[str, Any], made: Made) -> Row:
+    cost = f"{made.seconds:.0f}", f"{made.peak_mib:.0f}", str(made.threads)
+    return _kl(found), f"{found['top1']:.1%}", *cost
+
+
+def _kl(found: dict[str, Any]) -> str:
+    return f"{found['kl']:.4f} ± {found['kl_error']:.4f}"
+
+
+def _megabytes(found: dict[str, Any]) -> str:
+    return f"{found['bytes'] / 1e6:.0f}"
+
+
+CASES: dict[str, Callable[[Work, argparse.Namespace], Iterator[Row]]] = {
+    "peer": beside_peer,
+    "schemes": every_scheme,
+    "curve": curve,
+}
+
+
+def _caption(arguments: argparse.Namespace) -> str:
+    return (
+        f"`{arguments.model}`, measured on {arguments.test_tokens:,} tokens. "
+        f"{report.processor()}, lowcast {version('lowcast')}, torch {version('torch')}, "
+        f"llm-compressor {processes.PEER_VERSION}, Python {platform.python_version()}."
+    )
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--model", default=text_sets.MODEL)
+    parser.add_argument("--work", type=Path, help="keeps the checkpoints, and reuses those in it")
+    parser.add_argument("--threads", type=int, default=THREADS)
+    counts = [8192, TOKENS, 32_768, 65_536, 131_072]
+    parser.add_argument("--tokens", nargs="+", type=int, default=counts, help="the curve's points")
+    parser.add_argument("--test-tokens", type=int, default=text_sets.TOKENS["test"])
+    arguments = parser.parse_args()
+    for name, asked in (("calibration", max(arguments.tokens)), ("test", arguments.test_tokens)):
+        if asked > text_sets.TOKENS[name]:
+            parser.error(f"the {name} text has {text_sets.TOKENS[name]:,} tokens, not {asked:,}")
+    return arguments
+
+
+def main() -> None:
+    arguments = _arguments()
+    processes.BUILD.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="quality-", dir=processes.BUILD) as folder:
+        work = Work(arguments.model, arguments.work or Path(folder), arguments.threads)
+        for name in arguments.only:
+            header, *rows = CASES[name](work, arguments)
+            text = f"{_caption(arguments)}\n\n{report.table(header, rows)}"
+            print(f"\n{text}", flush=True)
+            if f"<!-- {name} {arguments.model} -->" in PAGE.read_text():
+                report.put_on_page(f"{name} {arguments.model}", text, PAGE)
+
+
+if __name__ == "__main__":
+    main()
