@@ -56,8 +56,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(convert: Callable[..., Report], arguments: argparse.Namespace) -> None:
     console = terminal.console(stderr=arguments.json)
+    plans = []
 
     def show_plan(plan: Report) -> None:
+        plans.append(plan)
         if not (arguments.json and arguments.dry_run):
             conversion_report.show_plan(console, plan)
 
@@ -75,15 +77,16 @@ def run(convert: Callable[..., Report], arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2, allow_nan=False))
     else:
-        conversion_report.show_result(console, report)
+        conversion_report.show_result(console, report, *plans)
 
 
 def _log_lines() -> OnProgress:
     """In place of a bar, a line now and then."""
-    console, logged = terminal.console(stderr=True), time.monotonic()
+    console, logged = terminal.console(stderr=True), None
 
     def log(done: int, total: int) -> None:
         nonlocal logged
+        logged = logged or time.monotonic()
         if time.monotonic() - logged >= _SECONDS_PER_LOG_LINE:
             logged = time.monotonic()
             console.print(f"Converted {size(done)} of {size(total)}")

@@ -9,8 +9,8 @@ from rich.table import Table
 
 from lowcast._cli import terminal
 from lowcast._cli.terminal import counted, decibels, printable
-from lowcast.checkpoint import Kept, Report
-from lowcast.checkpoint._notes import EXPECTED_SHARE
+from lowcast.checkpoint import HeldOut, Kept, Report
+from lowcast.checkpoint._notes import held_out_figures, of_held_out
 
 _FILES_NAMED = 6
 _ANSWERS = {True: "yes", False: "no", None: "untried"}
@@ -27,25 +27,35 @@ def show_plan(console: Console, plan: Report) -> None:
             f"{plan.scheme}{groups}, as {plan.format}"
         )
     console.print(f"{action}\n{_sizes(plan)}, in {counted(len(plan.shards), 'shard')}")
-    notes = list(plan.notes)
-    if plan.quantized_share is not None and plan.quantized_share < EXPECTED_SHARE:
-        console.print(printable(notes.pop(0)), style="yellow")
+    if plan.share_note:
+        console.print(printable(plan.share_note), style="yellow")
+    if fitting := plan.fitting:
+        console.print(
+            f"Fitting {counted(fitting.blocks, 'block')} on {fitting.tokens:,} tokens, and "
+            f"measuring on {fitting.held_out_tokens:,}, on {printable(fitting.device)}\n"
+            f"It needs about {size(fitting.memory_bytes)} of memory and "
+            f"{size(fitting.disk_bytes)} of disk"
+        )
     for table in (_kept(plan), _loaders(plan)):
         if table.row_count:
             console.print()
             console.print(table)
-    if notes := list(_notes(plan, notes)):
+    if notes := list(_notes(plan)):
         console.print()
         for note in notes:
             console.print(printable(note))
 
 
-def show_result(console: Console, report: Report) -> None:
+def show_result(console: Console, report: Report, plan: Report) -> None:
     console.print()
     if not report.written:
         console.print("This was a dry run: nothing was written.")
         return
-    if report.sqnr_db is not None:
+    if report.fitting:
+        _show_fitting(console, report, plan)
+        if blocks := report.fitting.resumed_blocks:
+            console.print(f"An earlier run had fitted {counted(blocks, 'block')}.")
+    elif report.sqnr_db is not None:
         table = terminal.table(["Worst layers"], ["SQNR, dB"])
         for layer in report.worst_layers():
             table.add_row(printable(layer.name), decibels(layer.sqnr_db or 0))
@@ -59,6 +69,30 @@ def show_result(console: Console, report: Report) -> None:
     )
     if report.loaders and not any(loader.loads for loader in report.loaders):
         console.print("No loader is known to run it: see the plan above.", style="yellow")
+    if report.held_out:
+        console.print()
+        _show_held_out(console, report.held_out)
+
+
+def _show_fitting(console: Console, report: Report, plan: Report) -> None:
+    """What the plan could not know."""
+    if report.loaders != plan.loaders:
+        console.print("The layers that keep a scale per token change this:", style="yellow")
+        console.print(_loaders(report))
+        console.print()
+    for note in report.notes:
+        if note not in plan.notes:
+            console.print(printable(note))
+
+
+def _show_held_out(console: Console, held_out: HeldOut) -> None:
+    console.print(" ".join(of_held_out(held_out)), style="yellow" if held_out.is_worse else None)
+    console.print()
+    title = f"On {held_out.tokens:,} {'held-out' if held_out.is_unseen else 'fitted'} tokens"
+    table = terminal.table([title], ["This model", "Plain rounding"])
+    for row in held_out_figures(held_out):
+        table.add_row(*row)
+    console.print(table)
 
 
 def _sizes(report: Report) -> str:
@@ -90,13 +124,13 @@ def _loaders(plan: Report) -> Table:
     return table
 
 
-def _notes(plan: Report, remarks: Sequence[str]) -> Iterator[str]:
+def _notes(plan: Report) -> Iterator[str]:
     for loader in plan.loaders:
-        if loader.note.startswith("with "):  # It needs an argument.
+        if loader.argument:
             yield f"In {loader.name}: {loader.usage.splitlines()[-1]}"
     if plan.tensor_parallel_sizes:
         yield f"Tensor-parallel sizes: {', '.join(map(str, plan.tensor_parallel_sizes))}"
-    yield from remarks
+    yield from (note for note in plan.notes if note != plan.share_note)
     if plan.skipped_files:
         yield f"Files left out (--copy adds them): {_some(_by_folder(plan.skipped_files))}"
 

@@ -1,15 +1,19 @@
 """Write a quantized copy of a model, a few megabytes at a time. The same command resumes it."""
 
 import argparse
+from contextlib import closing
 from functools import partial
 
 from lowcast import checkpoint
 from lowcast._cli import conversion
+from lowcast._cli.block_progress import BlockProgress
 from lowcast.checkpoint._formats import DEFAULT_FORMAT, FORMATS
-from lowcast.checkpoint._options import LOADERS
+from lowcast.checkpoint._options import DEFAULT_LENGTH, DEFAULT_TOKENS, LOADERS
 from lowcast.checkpoint._schemes import SCHEMES, STATIC_SCHEMES
 
 SUMMARY = "quantize a checkpoint for transformers, vLLM or vllm-ascend"
+
+_DATA_OPTIONS = ("data", "field", "subset", "split", "tokens", "length", "device")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,9 +50,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--calibration",
         metavar="FILE",
-        help=f"for {STATIC_SCHEMES}, the output of `lowcast calibrate`",
+        help=f"for {STATIC_SCHEMES} without --data, the output of `lowcast calibrate`",
     )
     conversion.add_arguments(parser)
+    _add_data_arguments(parser)
+
+
+def _add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--data",
+        help="text to fit the weights to, for a much better model: a file of text, JSON, CSV, "
+        "Parquet or Arrow, a folder of them, or a hub data set",
+    )
+    add("--field", metavar="NAME", help="the field of each record (default: text, or a chat's)")
+    add("--subset", metavar="NAME", help="of a hub data set that has several")
+    add("--split", metavar="NAME", help="of a hub data set or a folder (default: train)")
+    add(
+        "--tokens",
+        type=int,
+        metavar="N",
+        help=f"fit on no more of the text than this (default: {DEFAULT_TOKENS})",
+    )
+    add(
+        "--length",
+        type=int,
+        metavar="N",
+        help=f"tokens in one input (default: {DEFAULT_LENGTH}, or the model's limit if less)",
+    )
+    add("--device", metavar="D", help="to run the blocks on, such as cuda (default: cpu)")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -60,5 +90,7 @@ def run(arguments: argparse.Namespace) -> None:
         ignore=arguments.ignore,
         calibration=arguments.calibration,
         loader=arguments.loader,
+        **{name: getattr(arguments, name) for name in _DATA_OPTIONS},
     )
-    conversion.run(convert, arguments)
+    with closing(BlockProgress()) as progress:
+        conversion.run(partial(convert, on_block=progress), arguments)

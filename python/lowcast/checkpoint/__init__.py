@@ -5,12 +5,14 @@ from lowcast.checkpoint._calibration.run import calibrate
 from lowcast.checkpoint._compare.comparison import Comparison
 from lowcast.checkpoint._compare.run import compare
 from lowcast.checkpoint._convert import dequantize, quantize
-from lowcast.checkpoint._report import Kept, Layer, Loader, Report
+from lowcast.checkpoint._report import Fitting, HeldOut, Kept, Layer, Loader, Report
 
 __all__ = [
     "CalibratedLayer",
     "CalibrationReport",
     "Comparison",
+    "Fitting",
+    "HeldOut",
     "Kept",
     "Layer",
     "Loader",

@@ -1,7 +1,7 @@
 """The two conversions, from their arguments to the finished folder."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +10,14 @@ from numpy.typing import DTypeLike
 
 from lowcast.checkpoint import _static
 from lowcast.checkpoint._arguments import AnyPath, one_or_many
-from lowcast.checkpoint._options import read_options
-from lowcast.checkpoint._plan import plan_dequantize, plan_quantize
-from lowcast.checkpoint._progress import OnProgress
+from lowcast.checkpoint._explain import needing_the_extra
+from lowcast.checkpoint._options import DataOptions, read_data_options, read_options
+from lowcast.checkpoint._plan import Fitted, Plan, plan_dequantize, plan_quantize
+from lowcast.checkpoint._progress import OnBlock, OnProgress
 from lowcast.checkpoint._report import Report
-from lowcast.checkpoint._run.conversion import Conversion, OnPlan
+from lowcast.checkpoint._run.conversion import Conversion, Fitter, OnPlan
 from lowcast.checkpoint._run.destination import Destination
+from lowcast.checkpoint._source import Source
 from lowcast.checkpoint._streamed import MODEL_DTYPES
 
 
@@ -28,6 +30,13 @@ def quantize(
     group_size: int | None = None,
     ignore: str | Iterable[str] = (),
     calibration: AnyPath | None = None,
+    data: AnyPath | None = None,
+    field: str | None = None,
+    subset: str | None = None,
+    split: str | None = None,
+    tokens: int | None = None,
+    length: int | None = None,
+    device: str | None = None,
     loader: str | None = None,
     revision: str | None = None,
     copy: str | Iterable[str] = (),
@@ -35,11 +44,12 @@ def quantize(
     dry_run: bool = False,
     on_plan: OnPlan | None = None,
     on_progress: OnProgress | None = None,
+    on_block: OnBlock | None = None,
 ) -> Report:
     """Writes a quantized copy of a model into the new folder ``dst``.
 
     ``dst`` appears only when it is complete. After an interruption, the same call goes on from the
-    shards that were finished.
+    blocks and shards that were finished.
 
     Args:
         src: A model folder or a hub id, in float or as ``dequantize`` takes it.
@@ -50,7 +60,13 @@ def quantize(
             128, 64 and 32 that fits the model.
         ignore: Modules to leave in float: parts of a name, with wildcards (``layers.0``,
             ``*.mlp.down_proj``), or ``re:`` and a regular expression.
-        calibration: For ``w8a8-static``, the file that ``lowcast calibrate`` wrote.
+        calibration: For ``w8a8-static`` without ``data``, the file that ``lowcast calibrate`` wrote.
+        data: Text to fit the codes and scales to, as ``calibrate`` takes it. Without it, each
+            weight is rounded to the nearest code. It needs the extra ``lowcast[calibrate]``.
+        field, subset, split: They choose within ``data``, as for ``calibrate``.
+        tokens: The most that are fitted on, from the start of the data. The default is 32,768.
+        length: The tokens in one input. The default is 512, or the model's limit if that is less.
+        device: Where the blocks run, such as ``cuda``. The default is ``cpu``.
         loader: The program that will load the output: ``transformers``, ``vllm``, ``vllm-ascend``
             or ``lowcast``. An output that it would run wrongly with no error is refused. By
             default, both transformers and vLLM count, or vllm-ascend for the format ``ascend``.
@@ -61,8 +77,13 @@ def quantize(
         dry_run: Return the plan, having read only headers, and write nothing.
         on_plan: Called with the plan before any weight is downloaded or read.
         on_progress: Called with the bytes of the source that are done, and their total.
+        on_block: With ``data``, called before that with the stage, ``fitting`` or ``measuring``,
+            the blocks that are done, and their total.
     """
-    options = read_options(scheme, format, group_size, ignore, loader, calibration)
+    text = read_data_options(
+        data, field=field, subset=subset, split=split, tokens=tokens, length=length, device=device
+    )
+    options = read_options(scheme, format, group_size, ignore, loader, calibration, text)
     patterns = one_or_many(copy)
     flags = _flags(
         scheme=scheme.lower(),
@@ -70,21 +91,31 @@ def quantize(
         group_size=group_size,
         ignore=options.ignore,
         calibration=None if calibration is None else "SCALES",
+        data=text and "DATA",
+        tokens=text and text.tokens,
+        length=length,
         copy=patterns,
         **{"for": options.loader},
     )
+    destination = Destination(os.fspath(dst), force)
+
+    def make_plan(source: Source, fitted: Fitted | None = None) -> Plan:
+        return plan_quantize(source, os.fspath(dst), options, fitted)
+
+    fitter = text and _fitter(text, options.writer.input_offset, destination, make_plan, on_block)
     conversion = Conversion(
         src=os.fspath(src),
         revision=revision,
         copy=patterns,
         inputs=[] if calibration is None else [Path(calibration)],
-        destination=Destination(os.fspath(dst), force),
-        make_plan=lambda source: plan_quantize(source, os.fspath(dst), options),
-        settings=repr(replace(options, calibration_file="")),
+        destination=destination,
+        make_plan=make_plan,
+        settings=repr(replace(options, calibration_file="", data=None)),
         command=["quantize", *flags],
         check_weights=lambda source: _static.check_weights(
             options.calibration_file, options.calibration, source.tensors
         ),
+        fitter=fitter,
     )
     return conversion.run(dry_run, on_plan, on_progress)
 
@@ -127,6 +158,23 @@ def dequantize(
         command=["dequantize", *_flags(dtype=name, copy=patterns)],
     )
     return conversion.run(dry_run, on_plan, on_progress)
+
+
+def _fitter(
+    options: DataOptions,
+    with_offset: bool,
+    destination: Destination,
+    make_plan: Callable[[Source, Fitted], Plan],
+    on_block: OnBlock | None,
+) -> Fitter:
+    with needing_the_extra("--data"):
+        from lowcast.checkpoint._data.find import find_data
+
+        data = find_data(options.data, options.field, options.subset, options.split)
+        destination.check([Path(options.data), *data.files] if data.files else [])
+        from lowcast.checkpoint._with_data.fitter import DataFitter  # It is slow to import.
+
+    return DataFitter(data, options, with_offset, destination, make_plan, on_block)
 
 
 def _flags(**options: object) -> list[str]:

@@ -19,3 +19,14 @@ def explained(what_failed: str) -> Iterator[None]:
         if len(cause) > _MOST_CHARACTERS:
             cause = cause[:_MOST_CHARACTERS] + "..."
         raise ValueError(f"{what_failed}: {cause}") from error
+
+
+@contextmanager
+def needing_the_extra(command: str) -> Iterator[None]:
+    """For the imports of what runs a model or reads data."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"{command} needs {error.name}: pip install 'lowcast[calibrate]'"
+        ) from error

@@ -11,6 +11,7 @@ import ml_dtypes
 import lowcast
 from lowcast._files.safetensors import Spec
 from lowcast.checkpoint._formats.format import Packing
+from lowcast.checkpoint._layers import PlannedLayer
 from lowcast.checkpoint._methods import Method
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._streamed import FLOAT32, FLOAT_DTYPES, Array, DType, StreamedTensor
@@ -94,6 +95,10 @@ class Quantize(Job):
         self._packing = packing
 
     @property
+    def layer(self) -> PlannedLayer:
+        return self._packing.layer
+
+    @property
     def module(self) -> str:
         return self._packing.layer.module
 
@@ -114,7 +119,7 @@ class Quantize(Job):
         packing, model_dtype = self._packing, self._packing.layer.dtype
         dtype = FLOAT32 if self.tensor.dtype.itemsize > 4 else self.tensor.dtype
         rows = self.tensor.read(start, stop, dtype)
-        quantized = self._method(rows, self.scheme, model_dtype)
+        quantized = self._method(packing.layer, start, rows)
         signal, noise = lowcast.squared_error(rows, quantized)
         if not math.isfinite(signal):
             raise self._not_finite(start, stop, dtype)

@@ -235,7 +235,8 @@ def _loader(evidence: Evidence, name: str, finding: Finding) -> Loader:
         argument = evidence.format.server_flags(source.dtype)
         usage = _usage.in_vllm(argument)
     note = "; ".join(filter(None, (argument and f"with {argument}", finding.note)))
-    return Loader(title, finding.outcome == Outcome.RIGHT or None, finding.tried, note, usage)
+    loads = finding.outcome == Outcome.RIGHT or None
+    return Loader(title, loads, finding.tried, note, usage, argument)
 
 
 def _fault(evidence: Evidence, loader: str, finding: Finding) -> str:

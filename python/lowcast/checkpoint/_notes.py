@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from lowcast._models import roles
 from lowcast.checkpoint._layers import PlannedModel
 from lowcast.checkpoint._options import Options
+from lowcast.checkpoint._report import HeldOut, Layer
 from lowcast.checkpoint._selection import (
     EMBEDDING,
     NOT_A_MATRIX,
@@ -27,7 +28,7 @@ _CAUSES_NAMED = 3
 _LAYERS_NAMED = 8
 
 
-def quantized_share(selection: Selection) -> tuple[float, list[str]]:
+def quantized_share(selection: Selection) -> tuple[float, str | None]:
     """The share of the linear weights that is quantized, and a note if that is low."""
     quantized, causes = 0, Counter[str]()
     examples: dict[str, str] = {}
@@ -41,14 +42,14 @@ def quantized_share(selection: Selection) -> tuple[float, list[str]]:
             examples.setdefault(cause, tensor.name.removesuffix(roles.WEIGHT))
     total = quantized + causes.total()
     if quantized >= EXPECTED_SHARE * total:
-        return quantized / total, []
+        return quantized / total, None
     why = [
         f"{count / total:.0%}, such as {examples[cause]} ({cause})"
         for cause, count in causes.most_common(_CAUSES_NAMED)
         if count > total / 200
     ]
     note = f"Only {100 * quantized // total}% of the linear weights are quantized."
-    return quantized / total, [f"{note} In float: {'; '.join(why)}."]
+    return quantized / total, f"{note} In float: {'; '.join(why)}."
 
 
 def _is_linear(name: str, reason: Reason) -> bool:
@@ -70,19 +71,87 @@ def of_quantizing(source: Source, options: Options, model: PlannedModel) -> Iter
             f"Input scales are from {calibration.model}, by {calibration.method} "
             f"over {calibration.tokens:,} tokens."
         )
+    if model.scheme.activations == "static":
         per_token = [layer.module for layer in model.layers if layer.input_scales is None]
         dense = [module for module in per_token if not roles.ROUTED_EXPERT.match(module)]
         if len(dense) < len(per_token):
             yield "Routed experts scale their inputs per token."
         drafts = roles.draft_blocks(source.setting("num_hidden_layers"))
         if dense := [module for module in dense if not drafts.pattern.match(module)]:
-            dense.sort(key=roles.natural_order)
-            more = len(dense) - _LAYERS_NAMED
             yield (
                 "One scale would ruin these layers' inputs, so they keep a scale per token: "
-                + ", ".join(dense[:_LAYERS_NAMED])
-                + (f" and {more:,} more (--json lists all)." if more > 0 else ".")
+                + _named(dense)
             )
+    if model.scheme.bits == 4 and options.data is None:
+        yield "At 4 bits, --data with some text gives a much better model, of the same size."
+
+
+def of_fitting(layers: Sequence[Layer]) -> Iterator[str]:
+    most = max(layer.tokens or 0 for layer in layers)
+    unreached, scarce, no_gain = [], [], []
+    for layer in layers:
+        if not layer.tokens:
+            unreached.append(layer.name)
+        elif layer.tokens < min(layer.shape[1], most):
+            scarce.append(layer.name)
+        elif not layer.fitted:
+            no_gain.append(layer.name)
+    if unreached:
+        yield _listed("No token reached {}, rounded as without data", unreached)
+    if scarce:
+        yield _listed("Few tokens reached {}, so more data would help there", scarce)
+    if no_gain:
+        yield _listed("The data did not improve {}, rounded as without it", no_gain)
+    yield "Fitting lowers the weights' SQNR by design, so that figure does not judge this model."
+
+
+def held_out_figures(held_out: HeldOut) -> list[tuple[str, str, str]]:
+    """Each measure's name, the result's figure and that of plain rounding."""
+    measures = (
+        ("KL divergence", "#.3g", held_out.kl, held_out.plain_kl),
+        ("Top-token agreement", ".1%", held_out.top1, held_out.plain_top1),
+        ("Cosine of the outputs", ".5f", held_out.cosine, held_out.plain_cosine),
+    )
+    return [
+        (name, format(own, style), format(plain, style))
+        for name, style, own, plain in measures
+        if own is not None and plain is not None
+    ]
+
+
+def of_held_out(held_out: HeldOut) -> Iterator[str]:
+    """What a reader of its figures must know."""
+    if held_out.is_worse:
+        yield "On this text the result is WORSE than plain rounding, which needs no data."
+    if held_out.is_unseen:
+        yield (
+            "The held-out text is from the same data. If that has one narrow topic, these figures "
+            "say nothing of other topics."
+        )
+    else:
+        yield (
+            "The data repeats itself, so no text could be held out. These figures are from text "
+            "that was fitted on, and other text may fare worse."
+        )
+
+
+def _listed(sentence: str, modules: Sequence[str]) -> str:
+    """A routed expert is counted and named once for all of its layers."""
+    experts = {name.rpartition(".")[0] for name in modules if roles.ROUTED_EXPERT.match(name)}
+    others = [name for name in modules if not roles.ROUTED_EXPERT.match(name)]
+    counts = [
+        f"{len(names):,} {noun}{'' if len(names) == 1 else 's'}"
+        for noun, names in (("expert", experts), ("layer", others))
+        if names
+    ]
+    return f"{sentence.format(' and '.join(counts))}: {_named([*experts, *others])}"
+
+
+def _named(modules: Iterable[str]) -> str:
+    names = sorted(modules, key=roles.natural_order)
+    more = len(names) - _LAYERS_NAMED
+    ending = f" and {more:,} more (--json lists all)." if more > 0 else "."
+    return ", ".join(names[:_LAYERS_NAMED]) + ending
 
 
 def of_dropped_tensors(source: Source) -> Iterator[str]:

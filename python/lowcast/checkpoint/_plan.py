@@ -1,7 +1,7 @@
 """Everything about a conversion that the headers tell: the jobs, the files and the report."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from lowcast.checkpoint import _experts, _notes, _static
 from lowcast.checkpoint._jobs import Copy, Job, Quantize
 from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
 from lowcast.checkpoint._loaders import Evidence, judge, renames
-from lowcast.checkpoint._methods import METHODS
+from lowcast.checkpoint._methods.nearest import round_rows
+from lowcast.checkpoint._methods.stored import StoredLayer
 from lowcast.checkpoint._options import Options
 from lowcast.checkpoint._report import Kept, Layer, Report
 from lowcast.checkpoint._selection import EMBEDDING, Selection, select
@@ -24,6 +25,11 @@ from lowcast.checkpoint._streamed import FLOAT32, FLOAT_DTYPES, DType, StreamedT
 
 # A shard is what an interruption loses at most.
 _MAX_SHARD_BYTES = 5 * 10**9
+# It stands in for each input's scales until the data has given them.
+_SCALES_TO_COME = InputScales(1, 1, 0)
+
+# By module.
+Fitted = Mapping[str, StoredLayer]
 
 
 @dataclass(frozen=True)
@@ -34,19 +40,29 @@ class Plan:
     documents: dict[str, Any]
     report: Report
 
+    def jobs(self) -> list[Job]:
+        return [job for jobs in self.shards.values() for job in jobs]
 
-def plan_quantize(source: Source, destination: str, options: Options) -> Plan:
+    def layers(self) -> dict[str, PlannedLayer]:
+        return {job.module: job.layer for job in self.jobs() if isinstance(job, Quantize)}
+
+
+def plan_quantize(
+    source: Source, destination: str, options: Options, fitted: Fitted | None = None
+) -> Plan:
+    """With data, the plan is made again once it is `fitted`. A layer not in that is rounded."""
     format = options.writer
     selection = select(
         source, options.scheme, options.ignore, split_float_experts=format.splits_float_experts
     )
-    model = _planned_model(source, selection, options)
+    model = _planned_model(source, selection, options, fitted)
     verdicts = judge(Evidence(source, selection, model, format), options.loaders_that_count)
     model = replace(model, unpack_at_load=verdicts.unpack_at_load)
 
     layers = {layer.weight.name: layer for layer in model.layers}
+    methods = {module + WEIGHT: stored.method for module, stored in (fitted or {}).items()}
     jobs = [
-        Quantize(METHODS[options.method], format.packing(layers[tensor.name]))
+        Quantize(methods.get(tensor.name, round_rows), format.packing(layers[tensor.name]))
         if tensor.name in layers
         else Copy(tensor, source.dtype if tensor.is_decoded else tensor.dtype)
         for tensor in selection.tensors
@@ -62,13 +78,17 @@ def plan_quantize(source: Source, destination: str, options: Options) -> Plan:
         for job in jobs
         if (reason := selection.reasons.get(job.tensor.name))
     ]
-    share, shortfall = _notes.quantized_share(selection)
+    share, share_note = _notes.quantized_share(selection)
+    reported = [_reported(layer, fitted) for layer in model.layers]
+    notes = [share_note, *_notes.of_quantizing(source, options, model)]
+    if fitted is not None:
+        notes += _notes.of_fitting(reported)
     return _plan(
         source,
         jobs,
         format.shard_stem,
         documents | {CONFIG_FILE: config},
-        [Layer(each.module, each.weight.shape, scheme=each.scheme.name) for each in model.layers],
+        reported,
         destination=destination,
         scheme=model.scheme.name,
         format=format.name,
@@ -78,15 +98,39 @@ def plan_quantize(source: Source, destination: str, options: Options) -> Plan:
         loaders=verdicts.loaders,
         tensor_parallel_sizes=verdicts.tensor_parallel_sizes,
         quantized_share=share,
-        notes=(*shortfall, *_notes.of_quantizing(source, options, model)),
+        share_note=share_note,
+        notes=tuple(filter(None, notes)),
     )
 
 
-def _planned_model(source: Source, selection: Selection, options: Options) -> PlannedModel:
+def _reported(layer: PlannedLayer, fitted: Fitted | None) -> Layer:
+    plain = Layer(layer.module, layer.weight.shape, scheme=layer.scheme.name)
+    if fitted is None:
+        return plain
+    if stored := fitted.get(layer.module):
+        return replace(plain, tokens=stored.tokens, fitted=not stored.is_nearest)
+    return replace(plain, tokens=0)
+
+
+def _input_scales(
+    selection: Selection, options: Options, fitted: Fitted | None, dense: list[str], dtype: DType
+) -> dict[str, InputScales]:
+    if options.calibration is not None:
+        file, modules = options.calibration_file, _modules(selection.tensors)
+        return _static.input_scales(file, options.calibration, dense, modules, dtype)
+    if fitted is None:
+        return dict.fromkeys(dense, _SCALES_TO_COME)
+    found = {name: fitted[name].input_scales if name in fitted else None for name in dense}
+    return _static.loadable_scales("--data", found, dtype)
+
+
+def _planned_model(
+    source: Source, selection: Selection, options: Options, fitted: Fitted | None
+) -> PlannedModel:
     scheme, dtype = selection.scheme, options.writer.loaded_dtype(source.dtype)
     drafts = roles.draft_blocks(source.setting("num_hidden_layers"))
     scales: dict[str, InputScales] = {}
-    if options.calibration is not None:
+    if scheme.activations == "static":
         # An expert sees too few tokens to be calibrated, and no loader takes a static one.
         # Calibration never runs a draft block.
         dense = [
@@ -94,9 +138,7 @@ def _planned_model(source: Source, selection: Selection, options: Options) -> Pl
             for name in _modules(selection.chosen)
             if not (roles.ROUTED_EXPERT.match(name) or drafts.pattern.match(name))
         ]
-        scales = _static.input_scales(
-            options.calibration_file, options.calibration, dense, _modules(selection.tensors), dtype
-        )
+        scales = _input_scales(selection, options, fitted, dense, dtype)
     without_scales = scheme.per_token() if scheme.activations == "static" else scheme
     biases = {tensor.name: tensor for tensor in selection.tensors if tensor.name.endswith(".bias")}
     layers = []

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 OnProgress = Callable[[int, int], object]
+# The stage, "fitting" or "measuring", and then its blocks that are done and their total.
+OnBlock = Callable[[str, int, int], object]
 
 
 def start_progress(

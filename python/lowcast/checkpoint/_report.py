@@ -16,6 +16,10 @@ class Layer:
     """10 log10(sum of w² / sum of error²): infinite if exact, and None if not measured."""
     scheme: str | None = None
     """None for a layer that is decoded."""
+    tokens: int | None = None
+    """Those of the data that reached it. None without data."""
+    fitted: bool = False
+    """True if the data chose its codes. They then have a lower SQNR by design."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,48 @@ class Loader:
     note: str = ""
     usage: str = ""
     """Python lines or a shell command that load it rightly, with MODEL for its folder or id."""
+    argument: str = ""
+    """What it must be told, if the usual load is not enough."""
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """What a conversion with data runs, and what it is estimated to take."""
+
+    tokens: int
+    """Those that the weights are fitted on."""
+    held_out_tokens: int
+    length: int
+    """The most tokens in one input."""
+    device: str
+    blocks: int
+    memory_bytes: int
+    """An estimate of the peak."""
+    disk_bytes: int
+    """An estimate of the peak beside the destination, the output included."""
+    resumed_blocks: int = 0
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """How near the result is to its source, beside plain rounding on the same text.
+
+    A model with a language head has ``kl`` and ``top1``, and an encoder has ``cosine``.
+    """
+
+    tokens: int
+    is_unseen: bool
+    """False if the data repeats itself so much that this text was fitted on too."""
+    is_worse: bool
+    """True if plain rounding is nearer to the source."""
+    kl: float | None
+    """The mean KL divergence from the source, in nats per token."""
+    top1: float | None
+    """The share of the tokens after which both expect the same token."""
+    cosine: float | None
+    plain_kl: float | None
+    plain_top1: float | None
+    plain_cosine: float | None
 
 
 @dataclass(frozen=True)
@@ -70,9 +116,15 @@ class Report:
     sqnr_db: float | None = None
     seconds: float | None = None
     quantized_share: float | None = None
-    """Of the linear layers' weights, less the output head. Below 0.9, the first note says why."""
+    """Of the linear layers' weights, less the output head. Below 0.9, `share_note` says why."""
     revision: str | None = None
     """The commit of a model from the hub."""
+    share_note: str | None = None
+    """Why `quantized_share` is below 0.9, if it is. It is among the notes too."""
+    fitting: Fitting | None = None
+    """None without data."""
+    held_out: HeldOut | None = None
+    """None without data, and in a plan."""
 
     def worst_layers(self, count: int = 5) -> list[Layer]:
         """The layers with the lowest SQNR, lowest first."""
@@ -80,9 +132,12 @@ class Report:
         return sorted(measured, key=lambda layer: layer.sqnr_db or 0)[:count]
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields, ready for strict JSON: an infinite SQNR becomes None."""
-        return dataclasses.asdict(self, dict_factory=_without_infinities)
+        """The fields, ready for strict JSON: a number that is not finite becomes None."""
+        return dataclasses.asdict(self, dict_factory=_only_finite)
 
 
-def _without_infinities(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {key: None if value in (math.inf, -math.inf) else value for key, value in fields}
+def _only_finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in fields
+    }

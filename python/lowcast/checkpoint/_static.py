@@ -28,25 +28,35 @@ def input_scales(
     all_modules: Collection[str],
     dtype: DType,
 ) -> dict[str, InputScales]:
-    """Scales for `modules`, exact in `dtype`. Modules that loaders fuse get the same.
-
-    Those that the file marks as `per_token` get none, and nor do those that are fused with them.
-    """
+    """The file's scales for `modules`, as `loadable_scales` gives them."""
     names = _match(file, calibration.layers, modules, all_modules)
     _refuse_deeper_model(file, calibration, names, all_modules)
     found = {module: calibration.layers[name] for module, name in names.items()}
+    return loadable_scales(file, found, dtype)
+
+
+def loadable_scales(
+    origin: str, found: Mapping[str, InputScales | None], dtype: DType
+) -> dict[str, InputScales]:
+    """Scales that are exact in `dtype`. Modules that loaders fuse get the same.
+
+    Those that have none or are marked `per_token` get none, and nor do those fused with them.
+    """
     groups = defaultdict(list)
-    for module in modules:
+    for module in found:
         groups[roles.fusion_key(module)].append(module)
     result: dict[str, InputScales] = {}
     for members in groups.values():
-        if any(found[module].per_token for module in members):
+        static = [own for module in members if (own := found[module]) and not own.per_token]
+        if len(static) < len(members):
             continue
-        merged = _covering([found[module] for module in members])
+        merged = _covering(static)
         with np.errstate(over="ignore"):
             scales = np.array([merged.symmetric_scale, merged.scale]).astype(dtype).astype(float)
         if not (np.isfinite(scales) & (scales > 0)).all():
-            raise ValueError(f"{file}: the scales of {members[0]} are beyond {dtype.name}'s range")
+            raise ValueError(
+                f"{origin}: the scales of {members[0]} are beyond {dtype.name}'s range"
+            )
         result |= dict.fromkeys(members, InputScales(scales[0], scales[1], merged.offset))
     return result
 

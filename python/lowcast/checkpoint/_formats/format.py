@@ -103,6 +103,8 @@ class WritableFormat(Format):
     default_loaders: ClassVar[tuple[str, ...]]
     # Its loaders look for each expert on its own even if it is not quantized.
     splits_float_experts: ClassVar[bool] = False
+    # A static input has a scale and an offset, in place of the symmetric scale.
+    input_offset: ClassVar[bool] = False
 
     @abstractmethod
     def holds(self, scheme: Scheme) -> bool: ...

@@ -52,6 +52,7 @@ class ModelSlim(WritableFormat):
     shard_stem = "quant_model_weights"
     loaders = default_loaders = ("vllm-ascend",)
     splits_float_experts = True
+    input_offset = True
 
     def holds(self, scheme: Scheme) -> bool:
         return (scheme.format, scheme.activations) in _LABELS

@@ -3,12 +3,9 @@
 from collections.abc import Callable
 
 import lowcast
-from lowcast.checkpoint._methods.nearest import nearest
-from lowcast.checkpoint._schemes import Scheme
-from lowcast.checkpoint._streamed import Array, DType
+from lowcast.checkpoint._layers import PlannedLayer
+from lowcast.checkpoint._streamed import Array
 
-# From whole blocks of rows to codes, with scales that are exact in the given type, since loaders
-# cast them to it.
-Method = Callable[[Array, Scheme, DType], lowcast.QuantizedTensor]
-
-METHODS: dict[str, Method] = {"nearest": nearest}
+# From whole blocks of a layer's rows, and the number of the first, to their codes. The scales are
+# exact in the layer's type, since loaders cast them to it.
+Method = Callable[[PlannedLayer, int, Array], lowcast.QuantizedTensor]

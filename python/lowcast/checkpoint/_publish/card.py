@@ -10,6 +10,7 @@ from huggingface_hub.repocard_data import ModelCardData
 import lowcast
 from lowcast._files.model_folder import ModelFolder
 from lowcast._files.printable import printable
+from lowcast.checkpoint._notes import held_out_figures, of_held_out
 from lowcast.checkpoint._publish.source_card import (
     CREDITS_HEADING,
     HISTORY_HEADING,
@@ -44,6 +45,7 @@ def model_card(
         f"---\n{_metadata(report, base, source_card)}\n---",
         f"# {_text(base.rpartition('/')[2]) if base else 'A model'} in {form}",
         _summary(report, base),
+        *_quality(report),
         "## How to load it",
         "`MODEL` stands for this folder, or for its id on the hub.",
         *(_loaders(report) if report.loaders else [_block(in_transformers(config), "python")]),
@@ -80,6 +82,20 @@ def _summary(report: Report, base: str | None) -> str:
         f"This is {subject} with the weights of {layers} {change}. "
         "Scores that were measured on the original do not hold for it."
     )
+
+
+def _quality(report: Report) -> Iterator[str]:
+    if not (report.fitting and (held_out := report.held_out)):
+        return
+    yield "## How near it is to the original"
+    yield (
+        f"Its weights were fitted on {report.fitting.tokens:,} tokens of text. These figures "
+        f"compare it with the original on {held_out.tokens:,} "
+        f"{'tokens that were held out' if held_out.is_unseen else 'of them'}."
+    )
+    rows = [("Measure", "This model", "Plain rounding"), ("---", "---:", "---:")]
+    yield "\n".join(f"| {' | '.join(row)} |" for row in (*rows, *held_out_figures(held_out)))
+    yield " ".join(of_held_out(held_out))
 
 
 def _loaders(report: Report) -> Iterator[str]:

@@ -6,14 +6,16 @@ import io
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import Protocol
 
 import lowcast
 from lowcast._files.atomic_write import atomic_write
 from lowcast._files.model_files import ModelFiles, open_model, read_folder
-from lowcast._files.model_folder import CONFIG_FILE
+from lowcast._files.model_folder import CONFIG_FILE, ModelFolder
 from lowcast._ops.sqnr import sqnr_db
 from lowcast.checkpoint._formats import SHARD_STEMS
 from lowcast.checkpoint._local_paths import keys_with_local_paths
@@ -21,7 +23,7 @@ from lowcast.checkpoint._plan import Plan
 from lowcast.checkpoint._progress import OnProgress, start_progress
 from lowcast.checkpoint._publish import permissions
 from lowcast.checkpoint._publish.copies import CARD_FILE, Copies, choose_copies
-from lowcast.checkpoint._report import Report
+from lowcast.checkpoint._report import Fitting, Report
 from lowcast.checkpoint._run.destination import Destination
 from lowcast.checkpoint._run.stream import Errors, write_shard
 from lowcast.checkpoint._source import Source, read_source
@@ -31,11 +33,26 @@ OnPlan = Callable[[Report], object]
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+class Fitter(Protocol):
+    """Chooses the codes from data, before any shard is written."""
+
+    def prepare(self, plan: Plan, folder: ModelFolder) -> Fitting:
+        """Reads the data, and refuses all that it can without the weights."""
+
+    def fit(self, plan: Plan, source_identity: object) -> tuple[Plan, str]:
+        """The plan that writes the result, and a text that changes with that result."""
+
+
 @dataclass(frozen=True)
 class _Work:
     plan: Plan
     copies: Copies
     weight_files: Sequence[str]
+
+    @property
+    def source_identity(self) -> tuple[object, ...]:
+        stamps = [(file, self.copies.folder.stamp(file)) for file in self.weight_files]
+        return lowcast.__version__, self.plan.source.settings_digest, stamps
 
 
 @dataclass(frozen=True)
@@ -53,6 +70,7 @@ class Conversion:
     command: Sequence[str]
     # For what the headers cannot tell. It is called once the tensors can be read.
     check_weights: Callable[[Source], object] = lambda source: None
+    fitter: Fitter | None = None
 
     def run(self, dry_run: bool, on_plan: OnPlan | None, on_progress: OnProgress | None) -> Report:
         lowcast.active_target(), lowcast.get_num_threads()  # A bad variable fails here, early.
@@ -66,12 +84,14 @@ class Conversion:
         is_quantized = work.plan.source.quantization is not None
         if not folder.remote:
             copies.fetch(quantized_source=is_quantized)
+        fitting = self.fitter.prepare(work.plan, folder) if self.fitter else None
+        planned = replace(work.plan.report, fitting=fitting)
         if on_plan:
-            on_plan(work.plan.report)
+            on_plan(planned)
         if dry_run:
-            return work.plan.report
+            return planned
         if folder.remote:
-            del work  # Two plans of a large model would double the memory.
+            del work, planned  # Two plans of a large model would double the memory.
             copies.fetch(quantized_source=is_quantized)
             work = self._plan(read_folder(folder, stems=SHARD_STEMS))
         self.destination.check([folder.fetch(CONFIG_FILE).parent, *folder.fetched.values()])
@@ -80,7 +100,8 @@ class Conversion:
         start = time.perf_counter()
         with self.destination.open():
             try:
-                errors, resumed = self._write(work, on_progress)
+                work, fit_identity = self._fit(work)
+                errors, resumed = self._write(work, fit_identity, on_progress)
             except OSError as error:
                 if error.errno not in _OUT_OF_SPACE:
                     raise
@@ -96,35 +117,27 @@ class Conversion:
         assert folder is not None
         quantizing = self.command[0] == "quantize"
         copies = choose_copies(folder, model.weight_files, self.copy, quantizing=quantizing)
-        plan = self.make_plan(source)
-        notes = [
-            f"{key} in {CONFIG_FILE} is a local path. It is kept, since a loader may read it."
-            for key in keys_with_local_paths(source.config)
-        ]
-        report = replace(
-            plan.report,
-            revision=folder.commit,
-            copied_files=tuple(copies.copied),
-            skipped_files=tuple(copies.skipped),
-            notes=(*plan.report.notes, *notes),
-        )
-        return _Work(replace(plan, report=report), copies, model.weight_files)
+        return _Work(_with_files(self.make_plan(source), copies), copies, model.weight_files)
 
-    def _write(self, work: _Work, on_progress: OnProgress | None) -> tuple[Errors, int]:
-        plan, folder, output = work.plan, work.copies.folder, self.destination.output
-        stamps = [(file, folder.stamp(file)) for file in work.weight_files]
-        state = (lowcast.__version__, self.settings, plan.source.settings_digest, stamps)
+    def _fit(self, work: _Work) -> tuple[_Work, str]:
+        if self.fitter is None:
+            return work, ""
+        with self._refusing_changes(work):
+            plan, identity = self.fitter.fit(work.plan, work.source_identity)
+        return replace(work, plan=_with_files(plan, work.copies)), identity
+
+    def _write(
+        self, work: _Work, fit_identity: str, on_progress: OnProgress | None
+    ) -> tuple[Errors, int]:
+        plan, output = work.plan, self.destination.output
+        state = (self.settings, work.source_identity, fit_identity)
         fingerprint = hashlib.sha256(ascii(state).encode()).hexdigest()
         finished = self.destination.resume(plan.shards, fingerprint)
         # First, since a file that cannot be read should not cost the wait for the shards.
         work.copies.write(output)
-        try:
+        with self._refusing_changes(work):
             errors = self._write_shards(plan, fingerprint, finished, on_progress)
             self._write_card(work)
-        except (OSError, ValueError):
-            self._refuse_changes(work)  # The likelier cause.
-            raise
-        self._refuse_changes(work)
         for name, document in plan.documents.items():
             with atomic_write(output / name) as file:
                 text = io.TextIOWrapper(file, "ascii")
@@ -168,6 +181,15 @@ class Conversion:
         with atomic_write(self.destination.output / CARD_FILE) as file:
             file.write(card.encode(errors="replace"))
 
+    @contextmanager
+    def _refusing_changes(self, work: _Work) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError):
+            self._refuse_changes(work)  # The likelier cause.
+            raise
+        self._refuse_changes(work)
+
     def _refuse_changes(self, work: _Work) -> None:
         if changed := work.copies.folder.changed_files():
             if not {*work.weight_files, CONFIG_FILE}.isdisjoint(changed):
@@ -176,6 +198,22 @@ class Conversion:
                 f"{self.src}: the source changed while it was read ({changed[0]}); "
                 "run the same command again"
             )
+
+
+def _with_files(plan: Plan, copies: Copies) -> Plan:
+    """Adds to its report what the source's folder tells."""
+    notes = [
+        f"{key} in {CONFIG_FILE} is a local path. It is kept, since a loader may read it."
+        for key in keys_with_local_paths(plan.source.config)
+    ]
+    report = replace(
+        plan.report,
+        revision=copies.folder.commit,
+        copied_files=tuple(copies.copied),
+        skipped_files=tuple(copies.skipped),
+        notes=(*plan.report.notes, *notes),
+    )
+    return replace(plan, report=report)
 
 
 def _restrict_permissions(work: _Work, output: Path) -> None:

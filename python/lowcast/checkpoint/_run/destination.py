@@ -1,7 +1,7 @@
 """The output folder, which appears whole, and what is kept so that a run can be taken up again.
 
-Beside DST, `DST.lowcast-partial` holds the `output` so far, a record of each finished shard, and,
-for an instant, the `replaced` DST.
+Beside DST, `DST.lowcast-partial` holds the `output` so far, a record of each finished shard, the
+state of a `fitting` to data, and, for an instant, the `replaced` DST.
 """
 
 import json
@@ -18,10 +18,15 @@ from lowcast.checkpoint._publish import permissions
 from lowcast.checkpoint._publish.copies import other_work
 from lowcast.checkpoint._run.stream import Errors
 
+# The file that marks a part of the fitting as finished.
+SEAL = "seal"
+
 _SUFFIX = ".lowcast-partial"
 _RECORD_VERSION = 1
 _LOCK = "lock"
-_WORK_ENTRY = re.compile(rf"{_LOCK}|output|replaced|.+\.safetensors\.json|\.lowcast-\w+\.tmp")
+_WORK_ENTRY = re.compile(
+    rf"{_LOCK}|output|fitting|replaced|.+\.safetensors\.json|\.lowcast-\w+\.tmp"
+)
 _WEIGHTS = re.compile(r"[^/]+\.(safetensors|bin)")
 
 
@@ -34,6 +39,7 @@ class Destination:
         self._path = Path(os.path.realpath(name))
         self.work_folder = Path(f"{self._path}{_SUFFIX}")
         self.output = self.work_folder / "output"
+        self.fitting = self.work_folder / "fitting"
         self._replaced = self.work_folder / "replaced"
         self._copied: frozenset[str] = frozenset()
 
@@ -80,11 +86,17 @@ class Destination:
                 "a model's own files; move the rest, or name another folder"
             )
 
+    def room(self) -> int:
+        """The bytes that the work folder can hold, with those that it has already."""
+        existing = next(path for path in self.work_folder.parents if path.exists())
+        used = sum(path.lstat().st_size for path in self.work_folder.rglob("*"))
+        return shutil.disk_usage(existing).free + used
+
     @contextmanager
     def open(self) -> Iterator[None]:
         """Take the work folder for this process, with whatever an earlier run left in it.
 
-        An error leaves the folder for the next run, if a shard is finished.
+        An error leaves the folder for the next run, if a shard or a block is finished.
         """
         import filelock  # Only now, as every command imports this module.
 
@@ -99,12 +111,12 @@ class Destination:
         with lock:
             if self._replaced.exists() and self.output.exists() and not self._path.exists():
                 self._replaced.rename(self._path)  # That run was killed between its two renames.
-            _remove(self._replaced)
+            remove(self._replaced)
             self.output.mkdir(exist_ok=True)
             try:
                 yield
             except BaseException:
-                if not (self._replaced.exists() or self._has_shards()):
+                if not (self._replaced.exists() or self._has_results()):
                     self.discard()
                 raise
 
@@ -114,7 +126,7 @@ class Destination:
         finished = {shard: errors for shard, errors in records.items() if errors is not None}
         for path in self.output.iterdir():
             if path.name not in finished:
-                _remove(path)
+                remove(path)
         return finished
 
     def record(self, shard: str, fingerprint: str, errors: Errors) -> None:
@@ -124,7 +136,7 @@ class Destination:
 
     def publish(self) -> None:
         for folder, _, _ in os.walk(self.output):
-            _flush(Path(folder))
+            flush(Path(folder))
         # Something may have taken the name, or been put in the folder, meanwhile.
         self.check(())
         self.check_contents(self._copied)
@@ -137,18 +149,18 @@ class Destination:
             if self._replaced.exists() and not self._path.exists():
                 self._replaced.rename(self._path)
             raise
-        _flush(self._path.parent)
+        flush(self._path.parent)
         self.discard()
 
     def discard(self) -> None:
         # The lock goes last, so that what a kill leaves here is still known as a conversion's.
         for path in self.work_folder.glob("*"):
             if path.name != _LOCK:
-                _remove(path)
-        _remove(self.work_folder)
+                remove(path)
+        remove(self.work_folder)
 
-    def _has_shards(self) -> bool:
-        return any(self.output.glob("*.safetensors"))
+    def _has_results(self) -> bool:
+        return any(self.output.glob("*.safetensors")) or any(self.fitting.glob(f"*/{SEAL}"))
 
     def _check_work_folder(self) -> None:
         folder = self.work_folder
@@ -158,7 +170,7 @@ class Destination:
             entries = list(folder.iterdir())
             names = [path.name for path in entries]
             # Some versions of filelock delete a lock's file as they release it.
-            is_marked = _LOCK in names or self._has_shards()
+            is_marked = _LOCK in names or self._has_results()
             is_usual = is_marked and all(map(_WORK_ENTRY.fullmatch, names))
             if not entries or (is_usual and not any(path.is_symlink() for path in entries)):
                 return
@@ -196,15 +208,15 @@ def _holds(folder: Path, path: Path) -> bool:
     )
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
-def _flush(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

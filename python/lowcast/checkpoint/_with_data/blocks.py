@@ -1,0 +1,110 @@
+"""Fits the blocks in order, and measures the result. To import this is to import torch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from lowcast import QuantizedTensor
+from lowcast.checkpoint._evaluation.candidates import replacing
+from lowcast.checkpoint._evaluation.measure import measure
+from lowcast.checkpoint._explain import explained
+from lowcast.checkpoint._fitting.block import fit_block
+from lowcast.checkpoint._forward.model import BlockModel
+from lowcast.checkpoint._forward.store import Store
+from lowcast.checkpoint._forward.windows import batches
+from lowcast.checkpoint._layers import PlannedLayer
+from lowcast.checkpoint._methods.nearest import round_rows
+from lowcast.checkpoint._plan import Fitted
+from lowcast.checkpoint._progress import OnProgress, start_progress
+from lowcast.checkpoint._report import HeldOut
+from lowcast.checkpoint._streamed import FLOAT32, Array
+from lowcast.checkpoint._with_data.estimate import STORE_BUDGET
+from lowcast.checkpoint._with_data.split import Split, count
+from lowcast.checkpoint._with_data.state import State
+
+Layers = Mapping[str, PlannedLayer]
+
+# Divergences that differ by less than this share are the same but for float arithmetic.
+_TIE = 1e-3
+
+
+def fit_blocks(
+    model: BlockModel,
+    layers: Layers,
+    windows: Sequence[Array],
+    state: State,
+    on_progress: OnProgress | None,
+    with_offset: bool,
+) -> None:
+    """Fits those that `state` lacks, and adds each to it."""
+    advance = start_progress(on_progress, model.block_count, state.finished)
+    if state.finished == model.block_count:
+        return
+    inputs, store = batches(windows), Store(state.scratch, STORE_BUDGET)
+    with _explaining("start the model on the text"):
+        if state.finished:
+            saved = state.streams(state.finished)
+            exact = model.restore(inputs, store, saved / "exact")
+            rounded = model.restore(inputs, store, saved / "rounded")
+        else:
+            exact = model.start(inputs, store)
+            rounded = exact.copy()
+    for index in range(state.finished, model.block_count):
+        own = {name: layers[name] for name in model.layer_names(index) if name in layers}
+        with _explaining(f"fit block {index}"), model.block(index) as block:
+            fitted = fit_block(block, own, exact, rounded, with_offset=with_offset)
+        if index + 1 < model.block_count:
+            with state.saving_streams() as folder:
+                exact.save(folder / "exact")
+                rounded.save(folder / "rounded")
+        state.finish_block(fitted, own)
+        del fitted, block
+        advance(1)
+
+
+def measure_held_out(
+    model: BlockModel,
+    layers: Layers,
+    fitted: Fitted,
+    text: Split,
+    scratch: Path,
+    on_progress: OnProgress | None,
+    with_offset: bool,
+) -> HeldOut:
+    """Plain rounding gets the same input scales, so that only the weights differ."""
+
+    def codes(layer: PlannedLayer) -> QuantizedTensor:
+        if stored := fitted.get(layer.module):
+            return stored.read(layer, 0, layer.weight.rows)
+        return round_rows(layer, 0, layer.weight.read(0, layer.weight.rows, FLOAT32))
+
+    candidates = [
+        replacing(model, layers.values(), weights, with_offset=with_offset)
+        for weights in (codes, None)
+    ]
+    with _explaining("measure the result"):
+        own, plain = measure(
+            model, candidates, batches(text.held_out), folder=scratch, on_progress=on_progress
+        )
+    return HeldOut(
+        tokens=count(text.held_out),
+        is_unseen=text.is_unseen,
+        is_worse=own.nan_tokens > plain.nan_tokens
+        or own.divergence - plain.divergence > _TIE * abs(plain.divergence),
+        kl=own.kl,
+        top1=own.top1,
+        cosine=own.cosine,
+        plain_kl=plain.kl,
+        plain_top1=plain.top1,
+        plain_cosine=plain.cosine,
+    )
+
+
+@contextmanager
+def _explaining(action: str) -> Iterator[None]:
+    """torch has this one type for a device that is out of memory, and for most else."""
+    try:
+        yield
+    except RuntimeError:
+        with explained(f"cannot {action}"):
+            raise

@@ -1,0 +1,153 @@
+"""What is kept of a fit so that it can go on: each finished block's layers, and the last streams.
+
+Each is a folder that counts only with its seal, which is written last. The seal names the fit,
+and holds the size and the time of every file.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lowcast._files import safetensors
+from lowcast._files.activation_scales import InputScales
+from lowcast._files.atomic_write import atomic_write
+from lowcast.checkpoint._layers import FittedLayer, PlannedLayer
+from lowcast.checkpoint._methods.stored import StoredLayer
+from lowcast.checkpoint._report import HeldOut
+from lowcast.checkpoint._run.destination import SEAL, flush, remove
+from lowcast.checkpoint._streamed import Array
+
+_VERSION = 1
+_LAYERS_FILE = "layers.safetensors"
+
+
+class State:
+    """Deletes whatever the folder holds that this fit cannot go on from."""
+
+    def __init__(self, folder: Path, fingerprint: str, block_count: int) -> None:
+        self._folder = folder
+        self._fingerprint = fingerprint
+        self._block_count = block_count
+        self._held_out = folder / "held-out"
+        # For what need not outlast the process.
+        self.scratch = folder / "scratch"
+        # It derives from the user's text.
+        folder.mkdir(0o700, exist_ok=True)
+        flush(folder.parent)
+        self.finished = self._last_start()
+        self._tidy()
+
+    def streams(self, index: int) -> Path:
+        """The folder of those that stand before this block."""
+        return self._folder / f"streams-{index}"
+
+    @contextmanager
+    def saving_streams(self) -> Iterator[Path]:
+        """A folder for those that follow the block which is about to be finished."""
+        folder = self.streams(self.finished + 1)
+        folder.mkdir()
+        yield folder
+        self._seal(folder, {})
+
+    def finish_block(
+        self, fitted: Mapping[str, FittedLayer], planned: Mapping[str, PlannedLayer]
+    ) -> None:
+        """The streams that follow it must be saved first, unless it is the last."""
+        folder = self._block(self.finished)
+        folder.mkdir()
+        arrays: dict[str, Array] = {}
+        facts = {}
+        for name, layer in fitted.items():
+            shape = planned[name].scheme.scale_shape(planned[name].weight.shape)
+            arrays[f"{name}.codes"] = layer.quantized.codes
+            arrays[f"{name}.scale"] = layer.quantized.scale.reshape(shape)
+            scales = layer.input_scales and dataclasses.astuple(layer.input_scales)
+            facts[name] = [layer.tokens, layer.is_nearest, scales]
+        safetensors.write(folder / _LAYERS_FILE, arrays)
+        self._seal(folder, facts)
+        remove(self.streams(self.finished))
+        self.finished += 1
+
+    def layers(self) -> dict[str, StoredLayer]:
+        found = {}
+        for folder in map(self._block, range(self.finished)):
+            tensors = safetensors.read_header(folder / _LAYERS_FILE).tensors
+            for name, (tokens, is_nearest, scales) in self._contents(folder).items():
+                codes, scale = tensors[f"{name}.codes"], tensors[f"{name}.scale"]
+                inputs = InputScales(*scales) if scales else None
+                found[name] = StoredLayer(codes, scale, tokens, is_nearest, inputs)
+        return found
+
+    def identity(self) -> str:
+        """Changes if any block is fitted again."""
+        seals = (self._block(index) / SEAL for index in range(self.finished))
+        return hashlib.sha256(b"".join(map(Path.read_bytes, seals))).hexdigest()
+
+    def held_out(self) -> HeldOut | None:
+        return HeldOut(**self._contents(self._held_out)) if self._held_out.exists() else None
+
+    def save_held_out(self, held_out: HeldOut) -> None:
+        self._held_out.mkdir()
+        self._seal(self._held_out, dataclasses.asdict(held_out))
+
+    @contextmanager
+    def using_scratch(self) -> Iterator[None]:
+        self.scratch.mkdir()
+        try:
+            yield
+        finally:
+            remove(self.scratch)
+
+    def _block(self, index: int) -> Path:
+        return self._folder / f"block-{index}"
+
+    def _last_start(self) -> int:
+        start = 0
+        for index in range(1, self._block_count + 1):
+            if not self._is_sealed(self._block(index - 1)):
+                break
+            if index == self._block_count or self._is_sealed(self.streams(index)):
+                start = index
+        return start
+
+    def _tidy(self) -> None:
+        kept = set(map(self._block, range(self.finished)))
+        if self.finished == self._block_count and self._is_sealed(self._held_out):
+            kept.add(self._held_out)
+        if 0 < self.finished < self._block_count:
+            kept.add(self.streams(self.finished))
+        for path in set(self._folder.iterdir()) - kept:
+            remove(path)
+
+    def _seal(self, folder: Path, contents: Mapping[str, object]) -> None:
+        for path in folder.rglob("*"):
+            flush(path)
+        stamp, text = self._stamp(folder), json.dumps(contents, default=lambda x: x.item())
+        with atomic_write(folder / SEAL) as file:
+            file.write(f"{_digest(stamp, text)}\n{text}".encode())
+        flush(folder)
+        flush(self._folder)
+
+    def _is_sealed(self, folder: Path) -> bool:
+        try:
+            digest, _, text = (folder / SEAL).read_text("ascii").partition("\n")
+            return digest == _digest(self._stamp(folder), text)
+        except (FileNotFoundError, NotADirectoryError, UnicodeError):
+            return False
+
+    def _contents(self, folder: Path) -> Any:
+        return json.loads((folder / SEAL).read_text("ascii").partition("\n")[2])
+
+    def _stamp(self, folder: Path) -> object:
+        files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != SEAL)
+        statuses = {path.relative_to(folder).as_posix(): path.stat() for path in files}
+        stamps = {name: (each.st_size, each.st_mtime_ns) for name, each in statuses.items()}
+        return _VERSION, self._fingerprint, folder.name, stamps
+
+
+def _digest(stamp: object, text: str) -> str:
+    return hashlib.sha256(ascii((stamp, text)).encode()).hexdigest()
