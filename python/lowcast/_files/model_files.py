@@ -132,7 +132,7 @@ def read_folder(
     indexes = [name for name in shards if name.endswith(_INDEX_SUFFIX)]
     weight_map: dict[str, str] = {}
     if indexes:
-        weight_map = _read_index(folder.fetch(indexes[0]))
+        weight_map = read_index(folder.fetch(indexes[0]))
         shards = sorted(set(weight_map.values()))
     folder.require(shards)
     if folder.remote and not download:
@@ -196,7 +196,7 @@ def _choose_files(folder: ModelFolder, names: list[str], stems: Sequence[str]) -
     return files
 
 
-def _read_index(path: Path) -> dict[str, str]:
+def read_index(path: Path) -> dict[str, str]:
     """Read the map from tensor names to file names."""
     weight_map = bounded_json.read_object(path).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):

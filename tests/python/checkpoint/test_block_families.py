@@ -57,7 +57,9 @@ def test_the_watcher_has_every_product_of_the_plan(saved, tmp_path):
     if family == "gpt2":  # The converter refuses its Conv1D layers.
         assert len(in_blocks & watcher.inputs.keys()) == 12
         return
-    report = checkpoint.quantize(folder, tmp_path / "quantized", scheme="w8a8", dry_run=True)
+    report = checkpoint.quantize(
+        folder, tmp_path / "a", scheme="w8a8", loader="lowcast", dry_run=True
+    )
     planned = {layer.name: layer.shape for layer in report.layers}
     assert planned.keys() <= in_blocks & watcher.inputs.keys()
     assert planned == {name: model.layers[name].shape for name in planned}

@@ -256,7 +256,7 @@ def test_the_chat_template_gets_every_form_of_chat(llama, tmp_path, body):
 
 
 def test_a_bad_line_stops_the_command_before_the_weights_are_loaded(calibrate, monkeypatch):
-    monkeypatch.setattr(transformers.LlamaForCausalLM, "from_pretrained", None)
+    monkeypatch.setattr("lowcast.checkpoint._calibration.run.read_folder", None)
     error = calibrate(data='"w1"\n{"text": "w', name="a.jsonl", fails=True)
     assert "a.jsonl, line 2: not valid JSON" in error
 
@@ -347,7 +347,7 @@ def test_bad_models_are_refused(calibrate, llama, tmp_path):
 
     def mark_quantized(folder):
         config = json.loads((folder / "config.json").read_text())
-        config["quantization_config"] = {"quant_method": "fp8"}
+        config["quantization_config"] = {"quant_method": "awq"}
         (folder / "config.json").write_text(json.dumps(config))
 
     assert "no config.json" in error_after(lambda at: (at / "config.json").unlink())
@@ -355,7 +355,7 @@ def test_bad_models_are_refused(calibrate, llama, tmp_path):
     assert "cannot load its weights" in error_after(
         lambda at: os.truncate(at / "model.safetensors", 999)
     )
-    assert "quantized already" in error_after(mark_quantized)
+    assert "quantized with the method 'awq'" in error_after(mark_quantized)
     assert f"such as {OUTLIER}" in with_weights(lambda weights: weights.pop(f"{OUTLIER}.weight"))
     assert "lm_head holds a NaN" in with_weights(
         lambda weights: weights["model.norm.weight"].div_(0)

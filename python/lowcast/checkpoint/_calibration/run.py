@@ -6,20 +6,22 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import lowcast
-from lowcast._files import activation_scales, safetensors
+from lowcast._files import activation_scales
 from lowcast._files.activation_scales import ActivationScales, Fingerprint
 from lowcast._files.figure import open_figure
-from lowcast._files.model_files import read_folder
-from lowcast._files.model_folder import ModelFolder
+from lowcast._files.model_files import locate, read_folder
+from lowcast._files.model_folder import CONFIG_FILE, ModelFolder
 from lowcast.checkpoint import _fingerprints
 from lowcast.checkpoint._arguments import AnyPath, choice
 from lowcast.checkpoint._calibration import outputs
 from lowcast.checkpoint._calibration.plot import draw
 from lowcast.checkpoint._calibration.report import CalibrationReport, assess
+from lowcast.checkpoint._explain import explained
+from lowcast.checkpoint._formats import SHARD_STEMS
 from lowcast.checkpoint._progress import OnProgress, start_progress
+from lowcast.checkpoint._source import Source, read_source
 
 METHODS = ("ifmr", "minmax", "percentile")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -93,42 +95,46 @@ def calibrate(
             stack.callback(documents.close)
             first = next(documents)  # Before the slow imports.
             from lowcast.checkpoint._forward.layer_inputs import count_inputs
-            from lowcast.checkpoint._forward.names import stored_names
-            from lowcast.checkpoint._forward.pretrained import Pretrained, quiet_transformers
-            from lowcast.checkpoint._forward.windows import Windows
+            from lowcast.checkpoint._forward.pretrained import quiet_transformers
+            from lowcast.checkpoint._forward.text import read_text
 
         stack.enter_context(quiet_transformers(keep_bars=on_progress is not None))
-        pretrained = Pretrained(os.fspath(model), revision)
-        outputs.check_model_is_spared(files, pretrained.path)
+        folder = _locate(os.fspath(model), revision)
+        path = folder.fetch(CONFIG_FILE).parent
+        outputs.check_model_is_spared(files, path)
         render = None if plot is None else stack.enter_context(open_figure(os.fspath(plot)))
-        cutter = Windows(pretrained.tokenizer, _checked_length(length, pretrained.longest_input))
-        windows, has_more = cutter.first(itertools.chain([first], documents), tokens)
+        windows, has_more = read_text(
+            folder,
+            source.name,
+            itertools.chain([first], documents),
+            tokens=tokens,
+            length=length,
+            default_length=DEFAULT_LENGTH,
+        )
         documents.close()
-        if not windows:
-            raise ValueError(f"{source.name}: there is no text in it")
         total = sum(map(len, windows))
 
-        loaded = pretrained.load(dtype, device)
-        with pretrained.explained("run it on the text"):
-            counts = count_inputs(
-                loaded, windows, new_calibrator, start_progress(on_progress, total)
-            )
-        tensor_names, weights = _describe_weights(pretrained.folder, loaded)
-        names = stored_names(loaded, counts, tensor_names)
-        layers = [assess(name, counts[own]) for name, own in names.items() if counts[own].count]
+        checkpoint, weights = _read_weights(folder)
+        dtype = checkpoint.dtype.name if dtype == "auto" else dtype
+        advance = start_progress(on_progress, total)
+        counts = count_inputs(
+            checkpoint, windows, new_calibrator, advance, dtype=dtype, device=device
+        )
+        layers = [assess(name, each) for name, each in counts.items() if each.count]
         if not layers:
             raise ValueError(f"{os.fspath(model)}: the text reached no Linear layer")
 
         report = CalibrationReport(
-            model=pretrained.name,
-            revision=pretrained.folder.commit,
+            # Only the last part of a path, so that it may be published.
+            model=folder.hub_id or Path(os.path.normpath(path.absolute())).name,
+            revision=folder.commit,
             method=method,
-            dtype=str(loaded.dtype).removeprefix("torch."),
+            dtype=dtype,
             tokens=total,
             inputs=len(windows),
             has_more_text=has_more,
             layers=tuple(sorted(layers, key=lambda layer: layer.symmetric.worst_db)),
-            unreached=tuple(name for name, own in names.items() if not counts[own].count),
+            unreached=tuple(name for name, each in counts.items() if not each.count),
         )
         if output is not None:
             scales = {layer.name: layer.scales for layer in layers}
@@ -141,27 +147,25 @@ def calibrate(
     return report
 
 
-def _checked_length(length: int | None, longest: int) -> int:
-    if length is not None and length > longest:
-        raise ValueError(f"--length {length} is over the model's limit, {longest}")
-    return length or min(DEFAULT_LENGTH, longest)
+def _locate(model: str, revision: str | None) -> ModelFolder:
+    folder = locate(model, revision)
+    if isinstance(folder, Path):
+        raise ValueError(f"{model}: give the model's folder or its hub id, not a file")
+    if CONFIG_FILE not in folder.files:
+        raise FileNotFoundError(f"{model}: the model has no {CONFIG_FILE}")
+    return folder
 
 
-def _describe_weights(folder: ModelFolder, loaded: Any) -> tuple[list[str], dict[str, Fingerprint]]:
-    """The names of the checkpoint's tensors, and their fingerprints."""
-    if any(name.endswith(".safetensors") and "/" not in name for name in folder.files):
-        tensors = [t for t in read_folder(folder).tensors if isinstance(t, safetensors.Tensor)]
-        return [tensor.name for tensor in tensors], _fingerprints.of_tensors(tensors)
-    # Weights in .bin files, which must be saved again before they are converted.
-    return [], {
-        name: _fingerprints.fingerprint(tensor.shape, partial(_read_elements, tensor))
-        for name, tensor in loaded.named_parameters()
-        if tensor.is_floating_point()
-    }
+def _read_weights(folder: ModelFolder) -> tuple[Source, dict[str, Fingerprint]]:
+    """The checkpoint, and the fingerprints of its tensors."""
+    from lowcast.checkpoint._forward.pickled import is_pickled, read_pickled
 
-
-def _read_elements(tensor: Any, start: int, stop: int) -> Any:
-    return tensor.detach().flatten()[start:stop].cpu().double().numpy()
+    with explained(f"{folder.name}: cannot load its weights"):
+        files = (
+            read_pickled(folder) if is_pickled(folder) else read_folder(folder, stems=SHARD_STEMS)
+        )
+    source = read_source(folder.name, files)
+    return source, _fingerprints.of_tensors(tensor.origin for tensor in source.tensors)
 
 
 @contextmanager

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.initialization import meta_device_safe_creation_ops
 
+from lowcast._arrays import Array
 from lowcast._models.roles import last_part
 from lowcast.checkpoint._explain import explained
 
@@ -45,9 +47,13 @@ def _model_class(config: Any) -> Any:
 def build(config: Any, dtype: torch.dtype) -> Any:
     """All of its tensors are on the meta device."""
     kind = _model_class(config)
-    with torch.device("meta"), transformers.initialization.meta_device_safe_creation_ops():
+    with torch.device("meta"), meta_device_safe_creation_ops():
         # The other implementations multiply by all experts at once.
-        return kind._from_config(config, dtype=dtype, experts_implementation="eager").eval()
+        model = kind._from_config(config, dtype=dtype, experts_implementation="eager")
+    text = model.config.get_text_config()
+    if kind.__name__.endswith("SequenceClassification") and text.pad_token_id is None:
+        text.pad_token_id = -1  # It takes no batch without one, though none is padded.
+    return model.eval()
 
 
 def work_out_tables(model: Any, absent: list[str], device: torch.device) -> None:
@@ -71,8 +77,9 @@ def put(model: nn.Module, name: str, tensor: Tensor) -> None:
     (module._buffers if leaf in module._buffers else module._parameters)[leaf] = tensor
 
 
-def inputs_for(model: Any, tokens: Tensor) -> dict[str, Any]:
+def inputs_for(model: Any, batch: Array) -> dict[str, Any]:
     """A decoder that follows an encoder is to repeat the text."""
+    tokens = torch.tensor(batch, dtype=torch.long, device=model.device)
     inputs: dict[str, Any] = {"input_ids": tokens}
     if "use_cache" in inspect.signature(model.forward).parameters:
         inputs["use_cache"] = False

@@ -1,5 +1,7 @@
 """One block of a model, while its weights may be in memory."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -13,10 +15,12 @@ __all__ = ["Block", "BlockLayer", "Watcher"]
 
 
 class Block:
-    """Attributes:
-    index: Its place among the model's blocks.
-    module: The block as transformers has it, for hooks.
-    layers: By their names in the checkpoint. Text need not reach all of them.
+    """It runs on the streams that stand before it.
+
+    Attributes:
+        index: Its place among the model's blocks.
+        module: The block as transformers has it, for hooks.
+        layers: By their names in the checkpoint. Text need not reach all of them.
     """
 
     def __init__(
@@ -39,13 +43,16 @@ class Block:
         with self._weights.watched_by(watcher):
             return nested.main_state(nested.tensors_in(calls.call(self.module, arguments)))
 
-    def advance(self, stream: Stream, watcher: Watcher) -> None:
+    def advance(
+        self, stream: Stream, watcher: Watcher, on_batch: Callable[[], object] = lambda: None
+    ) -> None:
         """Moves every batch on to the next block. The watcher also sees the layers on the way."""
         for batch in range(len(stream)):
             arguments = self._arguments(stream, batch)
             with torch.no_grad(), self._weights.watched_by(watcher):
                 stream.put(batch, self.index, calls.result_of(self.module, arguments))
             self._replayer.lead_up(stream, batch, self.index + 1, watcher)
+            on_batch()
         stream.position += 1
 
     def hidden(self, stream: Stream, batch: int) -> Tensor:

@@ -31,9 +31,11 @@ class Entry:
 
 
 class Inventory:
-    """Attributes:
-    entries: By the model's name for the tensor.
-    computed: The tensors that the files need not hold, and do not.
+    """It is made while the model's tensors are on the meta device.
+
+    Attributes:
+        entries: By the model's name for the tensor.
+        computed: The tensors that the files need not hold, and do not.
     """
 
     def __init__(self, model: Any, source: Source) -> None:
@@ -80,8 +82,10 @@ class Inventory:
 
     def unconverted(self, name: str) -> StreamedTensor | None:
         """The stored tensor, if it is loaded as it is."""
-        origin = self.entries[name].origin
-        return origin.parts[0] if origin and origin.converter is None else None
+        entry = self.entries[name]
+        if entry.origin and entry.origin.converter is None and entry.stored_shape == entry.shape:
+            return entry.origin.parts[0]
+        return None
 
     def convert(self, name: str) -> Tensor:
         self.require([name])

@@ -21,7 +21,6 @@ class BlockLayer:
     Attributes:
         name: The module's name in the checkpoint. A tied head has its own.
         bias: What the product adds. It is None where the model adds its bias afterwards.
-        is_linear: transformers loads it as a Linear or a Conv1D layer.
         is_head: It gives the logits. The product then never holds its weight whole.
     """
 
@@ -33,7 +32,6 @@ class BlockLayer:
     keep: Callable[["BlockLayer", Callable[[], Tensor]], Tensor] = field(repr=False)
     bias: Tensor | None = field(default=None, repr=False)
     is_conv1d: bool = False
-    is_linear: bool = False
     is_expert: bool = False
     is_head: bool = False
 

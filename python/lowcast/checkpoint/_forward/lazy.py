@@ -27,7 +27,7 @@ class Owner(Protocol):
 
 
 class LazyWeight(Tensor):  # type: ignore[misc]
-    """One of the model's tensors, or one expert's matrix in it, with its last axes maybe swapped."""
+    """One of the model's tensors or one expert's matrix in it, maybe with swapped axes."""
 
     owner: Owner
     key: str

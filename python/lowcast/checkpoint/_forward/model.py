@@ -79,6 +79,9 @@ class BlockModel:
     def layer_names(self, index: int) -> list[str]:
         return list(self._layers[index])
 
+    def linear_names(self) -> list[str]:
+        return self._weights.linear_names()
+
     def start(
         self, batches: Sequence[Array], store: Store, watcher: Watcher | None = None
     ) -> Stream:

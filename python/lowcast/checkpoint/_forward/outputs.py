@@ -30,7 +30,7 @@ class Outputs(NamedTuple):
 
 
 class _HeadOnSomeTokens(Watcher):
-    """The model goes on with the logits of a few tokens, and caps or scales them as it would all."""
+    """The model goes on with a few tokens' logits, and caps or scales them as it would all."""
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher

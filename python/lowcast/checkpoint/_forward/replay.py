@@ -68,7 +68,7 @@ class Replayer:
             passed += 1
             return calls.repeat(result, arguments)
 
-        tokens = torch.tensor(stream.batches[batch], dtype=torch.long, device=device)
+        inputs = architecture.inputs_for(self._model, stream.batches[batch])
         self._weights.skips_embeddings = EMBEDDED not in needs
         try:
             with (
@@ -76,7 +76,7 @@ class Replayer:
                 self._weights.watched_by(_LastStep(watcher, lambda: passed == step)),
                 calls.intercepted(self._blocks, stand_in),
             ):
-                output = self._model(**architecture.inputs_for(self._model, tokens))
+                output = self._model(**inputs)
         finally:
             self._weights.skips_embeddings = False
         if passed < len(order):

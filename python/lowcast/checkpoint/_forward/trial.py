@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -137,7 +138,7 @@ def find_route(model: Any, weights: Weights, usage: Usage) -> Route:
     """Raises whatever the model's code does, or a ValueError if it cannot be run by blocks."""
     blocks = dict(architecture.possible_blocks(model))
     trial = _Trial(blocks)
-    tokens = torch.arange(3, 3 + _TOKENS, device=model.device)[None]
+    inputs = architecture.inputs_for(model, np.arange(3, 3 + _TOKENS)[None])
     with (
         torch.no_grad(),
         weights.on_trial(usage),
@@ -145,7 +146,7 @@ def find_route(model: Any, weights: Weights, usage: Usage) -> Route:
         calls.intercepted(blocks, trial.stand_in),
         trial.marker,
     ):
-        output = model(**architecture.inputs_for(model, tokens))
+        output = model(**inputs)
         trial.need(output)
     if not trial.called:
         raise ValueError("text runs through no list of blocks")

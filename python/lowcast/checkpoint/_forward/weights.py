@@ -92,6 +92,12 @@ class Weights:
         matrices = layout.matrices if layout else ()
         return [self._layer(name, part) for matrix in matrices for part in matrix.parts]
 
+    def linear_names(self) -> list[str]:
+        """The layers that transformers loads as a Linear or a Conv1D, reached by text or not."""
+        keys = (name + WEIGHT for name, each in self._model.named_modules() if is_linear(each))
+        held = (key for key in keys if key in self.inventory.entries)
+        return [layer.name for key in held for layer in self.layers_in(key)]
+
     def values(self, name: str) -> Tensor:
         entry = self.inventory.entries[name]
         if self._trial:
@@ -159,7 +165,6 @@ class Weights:
                 self._keep,
                 bias=module.bias if is_alone else None,
                 is_conv1d=is_conv1d(module),
-                is_linear=is_linear(module),
                 is_expert=len(entry.shape) == 3 or bool(_NUMBERED_EXPERT.search(name)),
             )
         return self._layers[name]
