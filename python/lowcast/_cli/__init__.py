@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import lowcast
 from lowcast._cli import build_torch, calibrate, compare, demo, dequantize, info, onnx, quantize
+from lowcast._cli import eval as evaluate
 from lowcast._cli.terminal import printable
 
 # The statuses that a shell gives a command ended by SIGINT and by SIGPIPE.
@@ -58,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         "compare": compare,
         "demo": demo,
         "dequantize": dequantize,
+        "eval": evaluate,
         "info": info,
         "onnx": onnx,
         "quantize": quantize,

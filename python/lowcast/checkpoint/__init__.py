@@ -5,20 +5,28 @@ from lowcast.checkpoint._calibration.run import calibrate
 from lowcast.checkpoint._compare.comparison import Comparison
 from lowcast.checkpoint._compare.run import compare
 from lowcast.checkpoint._convert import dequantize, quantize
+from lowcast.checkpoint._evaluation.quality import Quality
+from lowcast.checkpoint._evaluation.report import EvaluatedModel, Evaluation, ModelSize
+from lowcast.checkpoint._evaluation.run import evaluate
 from lowcast.checkpoint._report import Fitting, HeldOut, Kept, Layer, Loader, Report
 
 __all__ = [
     "CalibratedLayer",
     "CalibrationReport",
     "Comparison",
+    "EvaluatedModel",
+    "Evaluation",
     "Fitting",
     "HeldOut",
     "Kept",
     "Layer",
     "Loader",
+    "ModelSize",
+    "Quality",
     "Report",
     "calibrate",
     "compare",
     "dequantize",
+    "evaluate",
     "quantize",
 ]

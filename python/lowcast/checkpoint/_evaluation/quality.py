@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,12 +41,12 @@ class Quality:
 
     @property
     def divergence(self) -> float:
-        """``kl``, or for an encoder ``1 - cosine``."""
-        return 1 - self.cosine if self.cosine is not None else self.kl or 0.0
+        """``kl``, or for a model with no language head ``1 - cosine``."""
+        return 1 - (self.cosine or 0.0) if self.kl is None else self.kl
 
     @property
     def divergence_error(self) -> float | None:
-        return self.kl_error if self.cosine is None else self.cosine_error
+        return self.cosine_error if self.kl is None else self.kl_error
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for strict JSON: NaN and infinity become None."""
@@ -81,10 +81,10 @@ def of_predictions(predictions: Predictions, lengths: Sequence[int]) -> Quality:
     )
 
 
-def of_cosines(cosines: Array, lengths: Sequence[int]) -> Quality:
+def with_cosines(quality: Quality, cosines: Array, lengths: Sequence[int]) -> Quality:
     mean, error, p1 = _summary(cosines, lengths, 1)
-    nan_tokens = int(np.count_nonzero(~np.isfinite(cosines)))
-    return Quality(len(cosines), nan_tokens, cosine=mean, cosine_error=error, cosine_p1=p1)
+    nan_tokens = max(quality.nan_tokens, int(np.count_nonzero(~np.isfinite(cosines))))
+    return replace(quality, nan_tokens=nan_tokens, cosine=mean, cosine_error=error, cosine_p1=p1)
 
 
 def _summary(

@@ -1,0 +1,46 @@
+"""How far one model's hidden states and logits are from another's, token by token."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lowcast.checkpoint._evaluation.quality import Predictions
+from lowcast.checkpoint._forward.outputs import NO_TARGET
+from lowcast.checkpoint._streamed import Array
+
+# The logits that are worked on at once, which stay in the cache.
+_CHUNK_ELEMENTS = 1 << 18
+
+
+def relative_errors(source: Tensor, other: Tensor) -> Array:
+    """Token by token, since a few have states so large that they would decide a common ratio."""
+    length = source.float().norm(dim=-1).clamp_(min=torch.finfo(torch.float32).tiny)
+    return _flat((other - source).float().norm(dim=-1) / length)
+
+
+def cosines(source: Tensor, other: Tensor) -> Array:
+    """In float64, as all that matters may be in the sixth digit."""
+    return _flat(functional.cosine_similarity(source.cpu().double(), other.cpu().double(), dim=-1))
+
+
+def compare_logits(source: Tensor, other: Tensor, targets: Tensor) -> Predictions:
+    """Both are `[tokens, vocabulary]`."""
+    step = max(_CHUNK_ELEMENTS // source.shape[1], 1)
+    chunks = map(_compare_chunk, source.split(step), other.split(step), targets.split(step))
+    return Predictions(*(_flat(torch.cat(parts)) for parts in zip(*chunks, strict=True)))
+
+
+def _compare_chunk(source: Tensor, other: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+    log_p, log_q = source.float().log_softmax(-1), other.float().log_softmax(-1)
+    p = log_p.exp()
+    # q - p sums to 0. Adding it cancels the rounding of the logarithms, which would drown a small
+    # divergence. A token that the source rules out adds nothing, though its logarithm is -inf.
+    terms = (log_p - log_q).mul_(p).masked_fill_(p == 0, 0).add_(log_q.exp().sub_(p))
+    rows = torch.nonzero(targets != NO_TARGET)[:, 0]
+    losses = (-each[rows, targets[rows]] for each in (log_q, log_p))
+    return terms.sum(-1).clamp_(min=0), source.argmax(-1) == other.argmax(-1), *losses
+
+
+def _flat(values: Tensor) -> Array:
+    flat: Array = values.flatten().cpu().numpy()
+    return flat
