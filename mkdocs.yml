@@ -49,6 +49,7 @@ nav:
       - Tutorial: guides/tutorial.md
       - Comparing formats: guides/compare.md
       - Quantizing a checkpoint: guides/checkpoints.md
+      - Quantizing with data: guides/quantize-with-data.md
       - Loaders: guides/loaders.md
       - Calibrating a checkpoint: guides/calibrate.md
       - Running a PyTorch model in int8: guides/int8-models.md
