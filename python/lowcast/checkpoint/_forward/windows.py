@@ -21,13 +21,13 @@ class Windows:
 
     def __init__(self, tokenizer: Any, length: int) -> None:
         self._tokenizer = tokenizer
-        self._length = length
+        self.length = length
         encoding = tokenizer("a", return_special_tokens_mask=True)
         tokens, is_added = encoding["input_ids"], encoding["special_tokens_mask"]
         start = is_added.index(0) if 0 in is_added else len(tokens)
-        self._before: list[int] = tokens[:start]
+        self.opening: list[int] = tokens[:start]
         self._after: list[int] = tokens[start + is_added.count(0) :]
-        if length <= len(self._before) + len(self._after):
+        if length <= len(self.opening) + len(self._after):
             raise ValueError(f"--length {length} leaves no room beside the model's special tokens")
 
     def of(self, documents: Iterable[Document]) -> Iterator[Array]:
@@ -36,7 +36,7 @@ class Windows:
                 # The template writes its own special tokens.
                 yield from self._cut(self._render(document.where, document.content), [], [])
             else:
-                yield from self._cut(document.content, self._before, self._after)
+                yield from self._cut(document.content, self.opening, self._after)
 
     def first(self, documents: Iterable[Document], limit: int) -> tuple[list[Array], bool]:
         """The inputs that hold the first `limit` tokens, and whether there are more."""
@@ -54,7 +54,7 @@ class Windows:
             self._tokenizer(piece, add_special_tokens=False)["input_ids"]
             for piece in pieces([text])
         )
-        room = self._length - len(before) - len(after)
+        room = self.length - len(before) - len(after)
         # The text may hold the special tokens already, and a window is to have each once.
         while some := list(
             itertools.islice(itertools.dropwhile(before.__contains__, tokens), room)
