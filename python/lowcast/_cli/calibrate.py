@@ -12,10 +12,10 @@ from rich.progress import MofNCompleteColumn
 from rich.table import Table
 
 from lowcast import checkpoint
-from lowcast._cli import terminal
+from lowcast._cli import terminal, text_arguments
 from lowcast._cli.terminal import counted, decibels, printable
 from lowcast.checkpoint._calibration.report import BULK, CalibratedLayer, CalibrationReport
-from lowcast.checkpoint._calibration.run import DEFAULT_LENGTH, DEFAULT_TOKENS, DTYPES, METHODS
+from lowcast.checkpoint._calibration.run import DEFAULT_TOKENS, DTYPES, METHODS
 
 SUMMARY = "choose static int8 scales for a model's activations"
 
@@ -26,14 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub id or a model folder")
     add("--revision", metavar="R", help="a branch, a tag or a commit of a hub model")
-    add(
-        "--data",
-        required=True,
-        help="a file of text, JSON, CSV, Parquet or Arrow, a folder of them, or a hub data set",
-    )
-    add("--field", metavar="NAME", help="the field of each record (default: text, or a chat's)")
-    add("--subset", metavar="NAME", help="of a hub data set that has several")
-    add("--split", metavar="NAME", help="of a hub data set or a folder (default: train)")
+    add("--data", required=True, help=text_arguments.KINDS_OF_DATA)
+    text_arguments.add_arguments(parser)
     add("-o", "--output", default="calibration.json", metavar="FILE", help="default: %(default)s")
     add("--plot", metavar="FILE", help="draw the worst layers in a .png, .svg or .pdf file")
     add(
@@ -50,18 +44,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--tokens",
-        type=_positive,
+        type=text_arguments.positive,
         default=DEFAULT_TOKENS,
         metavar="N",
         help="use no more of the text than this (default: %(default)s)",
     )
     add(
-        "--length",
-        type=_positive,
+        "--worst",
+        type=text_arguments.positive,
+        default=9,
         metavar="N",
-        help=f"tokens in one input (default: {DEFAULT_LENGTH}, or the model's limit if less)",
+        help="layers to show (default: 9)",
     )
-    add("--worst", type=_positive, default=9, metavar="N", help="layers to show (default: 9)")
     add(
         "--dtype",
         choices=DTYPES,
@@ -76,12 +70,6 @@ def run(arguments: argparse.Namespace) -> None:
     with terminal.progress_bar("Calibrating", MofNCompleteColumn(), "tokens") as bar:
         report = checkpoint.calibrate(**options, on_progress=bar)
     _show(arguments, report)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive whole number, not {text!r}")
-    return int(text)
 
 
 def _show(arguments: argparse.Namespace, report: CalibrationReport) -> None:

@@ -159,7 +159,7 @@ def test_only_what_is_used_is_read(saved, tmp_path, reads):
 
 def test_logits_and_the_head_come_in_pieces(saved, tmp_path, monkeypatch, reads):
     monkeypatch.setattr(outputs, "PIECE_ELEMENTS", 96 * 16)
-    monkeypatch.setattr(layer, "_HEAD_SLICE_ELEMENTS", 64 * 40)
+    monkeypatch.setattr(layer, "_HEAD_SLICE_ROWS", 40)
     model = BlockModel(open_source(saved("gemma2")))
     whole = transformers.AutoModelForCausalLM.from_pretrained(saved("gemma2"))
     assert_is_whole_model(model, whole, tmp_path)

@@ -2,8 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -18,15 +17,15 @@ from lowcast.checkpoint._arguments import AnyPath, choice
 from lowcast.checkpoint._calibration import outputs
 from lowcast.checkpoint._calibration.plot import draw
 from lowcast.checkpoint._calibration.report import CalibrationReport, assess
-from lowcast.checkpoint._explain import explained
+from lowcast.checkpoint._explain import explained, needing_the_extra
 from lowcast.checkpoint._formats import SHARD_STEMS
+from lowcast.checkpoint._options import DEFAULT_LENGTH
 from lowcast.checkpoint._progress import OnProgress, start_progress
 from lowcast.checkpoint._source import Source, read_source
 
 METHODS = ("ifmr", "minmax", "percentile")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 DEFAULT_TOKENS = 512 * 512
-DEFAULT_LENGTH = 512
 
 _MOST_PLOTS = 30
 
@@ -81,7 +80,7 @@ def calibrate(
     new_calibrator = partial(lowcast.Calibrator, method, percentile=percentile)
     new_calibrator().update([0])  # A bad option or environment is better known before a download.
 
-    with _needing_the_extra():
+    with needing_the_extra("calibrate"):
         from lowcast.checkpoint._data.find import find_data
 
         source = find_data(data, field, subset, split)
@@ -90,7 +89,7 @@ def calibrate(
     outputs.check_outputs(files, source.files)
 
     with ExitStack() as stack:
-        with _needing_the_extra():
+        with needing_the_extra("calibrate"):
             documents = source.documents()
             stack.callback(documents.close)
             first = next(documents)  # Before the slow imports.
@@ -166,13 +165,3 @@ def _read_weights(folder: ModelFolder) -> tuple[Source, dict[str, Fingerprint]]:
         )
     source = read_source(folder.name, files)
     return source, _fingerprints.of_tensors(tensor.origin for tensor in source.tensors)
-
-
-@contextmanager
-def _needing_the_extra() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            f"calibrate needs {error.name}: pip install 'lowcast[calibrate]'"
-        ) from error

@@ -11,7 +11,8 @@ from torch.nn import functional
 from lowcast.checkpoint._forward.reading import read_rows, read_whole
 from lowcast.checkpoint._streamed import StreamedTensor
 
-_HEAD_SLICE_ELEMENTS = 1 << 22
+# Few enough to stay in the cache between being read and being used.
+_HEAD_SLICE_ROWS = 512
 
 
 @dataclass(eq=False)
@@ -51,11 +52,10 @@ class BlockLayer:
         """The float model's product."""
         if not self.is_head or self.is_conv1d:
             return functional.linear(x, self.weight.to(x.dtype), self.bias)
-        rows, columns = self.shape
+        rows = self.shape[0]
         result = x.new_empty(*x.shape[:-1], rows)
-        step = max(_HEAD_SLICE_ELEMENTS // columns, 1)
-        for start in range(0, rows, step):
-            stop = min(start + step, rows)
+        for start in range(0, rows, _HEAD_SLICE_ROWS):
+            stop = min(start + _HEAD_SLICE_ROWS, rows)
             weight = read_rows(self.stored, start, stop, self.dtype).to(x)
             bias = None if self.bias is None else self.bias[start:stop]
             result[..., start:stop] = functional.linear(x, weight, bias)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from lowcast._models.roles import WEIGHT
 from lowcast.checkpoint import _experts
 from lowcast.checkpoint._forward.origins import Origin
 from lowcast.checkpoint._source import Source
-from lowcast.checkpoint._streamed import StreamedTensor
+from lowcast.checkpoint._streamed import Array, StreamedTensor
 
 _ROW_BITS = 32
 
@@ -40,29 +41,32 @@ def of_stored_matrices(
     if origin.converter is None:
         return Layout([Matrix(origin.parts)])
     numbers = {part.name: number << _ROW_BITS for number, part in enumerate(origin.parts)}
+
+    def label(part: StreamedTensor) -> Tensor:
+        return torch.from_numpy(np.arange(part.rows)[:, None] + numbers[part.name])
+
     try:
-        made = origin.make(
-            model, lambda part: torch.arange(part.rows)[:, None] + numbers[part.name]
-        )
+        labels = origin.make(model, label)[name].numpy()
     except (RuntimeError, ValueError, IndexError):
         return None
-    labels, (*stack, height, width) = made[name], shape
-    is_transposed = labels.shape == (*stack, 1, width)
-    if not is_transposed and labels.shape != (*stack, height, 1):
+    *stack, height, width = shape
+    is_transposed = labels.shape != (*stack, height, 1)
+    if is_transposed and labels.shape != (*stack, 1, width):
         return None
     rows = labels.reshape(-1, width if is_transposed else height)
     return Layout([_traced(each, origin.parts) for each in rows], is_transposed)
 
 
-def _traced(labels: Tensor, parts: Sequence[StreamedTensor]) -> Matrix:
-    owners = labels >> _ROW_BITS
-    numbers = list(dict.fromkeys(owners.unique_consecutive().tolist()))
-    outputs, total = labels & ((1 << _ROW_BITS) - 1), 0
+def _traced(labels: Array, parts: Sequence[StreamedTensor]) -> Matrix:
+    owners, outputs = labels >> _ROW_BITS, labels & ((1 << _ROW_BITS) - 1)
+    numbers = dict.fromkeys(owners[np.diff(owners, prepend=-1) != 0].tolist())
+    total = 0
     for number in numbers:
         outputs[owners == number] += total
         total += parts[number].rows
-    is_in_order = torch.equal(outputs, torch.arange(total))
-    return Matrix([parts[number] for number in numbers], None if is_in_order else outputs)
+    is_in_order = np.array_equal(outputs, np.arange(total))
+    picked = None if is_in_order else torch.from_numpy(outputs)
+    return Matrix([parts[number] for number in numbers], picked)
 
 
 class StoredStacks:

@@ -1,5 +1,6 @@
 """Gives a model weights that stay in the checkpoint's files until they are used."""
 
+import ctypes
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ from lowcast.checkpoint._streamed import StreamedTensor
 EXPERT_BUDGET = 1 << 30
 
 _NUMBERED_EXPERT = re.compile(r"\.experts\.\w*\d+\.")
+# glibc keeps what was freed between live blocks of memory, more with each block of the model.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", int)
 
 
 @dataclass
@@ -85,6 +88,7 @@ class Weights:
     def free(self) -> None:
         self._kept.clear()
         self._expert_bytes = 0
+        _trim_heap(0)
 
     def layers_in(self, name: str) -> list[BlockLayer]:
         """The checkpoint's layers that one of the model's tensors is made of."""
