@@ -5,6 +5,7 @@ import pytest
 import tiny_models
 from lowcast.checkpoint import dequantize, quantize
 from servers import Server
+from text_models import save_tokenizer, write_text
 from variants import save_as_published
 
 pytestmark = pytest.mark.vllm
@@ -23,6 +24,8 @@ def convert(tmp_path, vllm):
         """The plan, and a function from a number of devices to what vLLM does."""
         source, out, decoded = (tmp_path / name for name in ("source", "out", "float"))
         save_as_published(tiny_models.build(model_type, **changes or {})[0], source)
+        if "data" in options:
+            save_tokenizer(source)
         report = quantize(source, out, scheme, loader="vllm", **options)
         dequantize(out, decoded)
         return report, lambda devices=1: vllm.judge(out, decoded, devices).outcome
@@ -37,6 +40,15 @@ def test_each_tensor_parallel_size_that_is_listed(convert, model_type, scheme):
     sizes = report.tensor_parallel_sizes
     assert 1 in sizes
     assert {size: outcome(size) for size in sizes} == dict.fromkeys(sizes, "right")
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a8-static"])
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
+def test_an_output_that_was_fitted_to_data(convert, tmp_path, model_type, scheme):
+    data = write_text(tmp_path / "text.txt", 3000)
+    report, outcome = convert(model_type, scheme, data=data, tokens=2048, length=64)
+    assert any(layer.fitted and layer.scheme == scheme for layer in report.layers)
+    assert (report.loaders[1].loads, outcome()) == (True, "right")
 
 
 def test_a_towers_heads_limit_the_sizes(convert):

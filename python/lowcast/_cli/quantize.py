@@ -5,10 +5,10 @@ from contextlib import closing
 from functools import partial
 
 from lowcast import checkpoint
-from lowcast._cli import conversion
+from lowcast._cli import conversion, text_arguments
 from lowcast._cli.block_progress import BlockProgress
 from lowcast.checkpoint._formats import DEFAULT_FORMAT, FORMATS
-from lowcast.checkpoint._options import DEFAULT_LENGTH, DEFAULT_TOKENS, LOADERS
+from lowcast.checkpoint._options import DEFAULT_TOKENS, LOADERS
 from lowcast.checkpoint._schemes import SCHEMES, STATIC_SCHEMES
 
 SUMMARY = "quantize a checkpoint for transformers, vLLM or vllm-ascend"
@@ -60,23 +60,14 @@ def _add_data_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--data",
-        help="text to fit the weights to, for a much better model: a file of text, JSON, CSV, "
-        "Parquet or Arrow, a folder of them, or a hub data set",
+        help=f"text to fit the weights to, for a better model: {text_arguments.KINDS_OF_DATA}",
     )
-    add("--field", metavar="NAME", help="the field of each record (default: text, or a chat's)")
-    add("--subset", metavar="NAME", help="of a hub data set that has several")
-    add("--split", metavar="NAME", help="of a hub data set or a folder (default: train)")
+    text_arguments.add_arguments(parser)
     add(
         "--tokens",
-        type=int,
+        type=text_arguments.positive,
         metavar="N",
         help=f"fit on no more of the text than this (default: {DEFAULT_TOKENS})",
-    )
-    add(
-        "--length",
-        type=int,
-        metavar="N",
-        help=f"tokens in one input (default: {DEFAULT_LENGTH}, or the model's limit if less)",
     )
     add("--device", metavar="D", help="to run the blocks on, such as cuda (default: cpu)")
 

@@ -60,7 +60,7 @@ def quantize(
             128, 64 and 32 that fits the model.
         ignore: Modules to leave in float: parts of a name, with wildcards (``layers.0``,
             ``*.mlp.down_proj``), or ``re:`` and a regular expression.
-        calibration: For ``w8a8-static`` without ``data``, the file that ``lowcast calibrate`` wrote.
+        calibration: For ``w8a8-static`` without ``data``, the output of ``lowcast calibrate``.
         data: Text to fit the codes and scales to, as ``calibrate`` takes it. Without it, each
             weight is rounded to the nearest code. It needs the extra ``lowcast[calibrate]``.
         field, subset, split: They choose within ``data``, as for ``calibrate``.

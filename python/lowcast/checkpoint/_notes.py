@@ -88,14 +88,18 @@ def of_quantizing(source: Source, options: Options, model: PlannedModel) -> Iter
 
 def of_fitting(layers: Sequence[Layer]) -> Iterator[str]:
     most = max(layer.tokens or 0 for layer in layers)
-    unreached, scarce, no_gain = [], [], []
+    outside, unreached, scarce, no_gain = [], [], [], []
     for layer in layers:
-        if not layer.tokens:
+        if layer.tokens is None:
+            outside.append(layer.name)
+        elif layer.tokens == 0:
             unreached.append(layer.name)
         elif layer.tokens < min(layer.shape[1], most):
             scarce.append(layer.name)
         elif not layer.fitted:
             no_gain.append(layer.name)
+    if outside:
+        yield _listed("In no block, or shared by several, {} got plain rounding", outside)
     if unreached:
         yield _listed("No token reached {}, rounded as without data", unreached)
     if scarce:

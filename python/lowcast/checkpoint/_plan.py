@@ -105,11 +105,9 @@ def plan_quantize(
 
 def _reported(layer: PlannedLayer, fitted: Fitted | None) -> Layer:
     plain = Layer(layer.module, layer.weight.shape, scheme=layer.scheme.name)
-    if fitted is None:
-        return plain
-    if stored := fitted.get(layer.module):
+    if stored := (fitted or {}).get(layer.module):
         return replace(plain, tokens=stored.tokens, fitted=not stored.is_nearest)
-    return replace(plain, tokens=0)
+    return plain
 
 
 def _input_scales(

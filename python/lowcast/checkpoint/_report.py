@@ -17,7 +17,7 @@ class Layer:
     scheme: str | None = None
     """None for a layer that is decoded."""
     tokens: int | None = None
-    """Those of the data that reached it. None without data."""
+    """Those of the data that reached it. None without data, or if it is no one block's own."""
     fitted: bool = False
     """True if the data chose its codes. They then have a lower SQNR by design."""
 

@@ -1,7 +1,7 @@
 """Divides the text into what the weights are fitted on and what the result is measured on.
 
 Data often repeats itself, and a repeat need not start where a window does. So the two parts are
-kept apart by their passages: each run of 32 tokens, or a whole window that is shorter.
+kept apart by their passages: each run of 20 tokens, or a whole window that is shorter.
 """
 
 from collections import Counter
@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lowcast.checkpoint._streamed import Array
 
-_PASSAGE = 32
+_PASSAGE = 20
 _MOST_HELD_OUT = 4096
 _LEAST_TOKENS, _ALWAYS_ENOUGH = 256, 2048
 # Some of the text beyond the limit may be of no use, as a repeat.
@@ -132,9 +132,10 @@ def _runs(
 
 def _copies_of_tokens(window: Array, copies: Counter[int]) -> Array:
     """For each token, the most copies that a passage which holds it has."""
-    width = min(_PASSAGE, len(window))
-    found = np.pad([copies[passage] for passage in _passages(window)], width - 1)
-    most: Array = sliding_window_view(found, width).max(axis=1)
+    found = [copies[passage] for passage in _passages(window)]
+    if len(found) == 1:
+        return np.full(len(window), found[0])
+    most: Array = sliding_window_view(np.pad(found, _PASSAGE - 1), _PASSAGE).max(axis=1)
     return most
 
 

@@ -1,0 +1,182 @@
+"""A conversion with data loses no finished block, and trusts no state but its own."""
+
+import errno
+import json
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+
+from checkpoint_files import contents
+from fitted_runs import write_narrow_text
+from lowcast.checkpoint import quantize
+from lowcast.checkpoint._with_data import blocks
+from support import output_of
+from text_models import save_model
+
+STATE = Path("out.lowcast-partial/fitting")
+OPTIONS = {"scheme": "w8a8-static", "data": "text.txt", "tokens": 256, "length": 64}
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prepared")
+    save_model("llama", folder / "source")
+    data = write_narrow_text(folder / "text.txt", 400)
+    quantize(folder / "source", folder / "expected", **OPTIONS | {"data": data})
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(prepared, tmp_path, monkeypatch):
+    shutil.copytree(prepared, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def interrupt(stage, block):
+    def stop(*progress):
+        if progress[:2] == (stage, block):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        quantize("source", "out", **OPTIONS, on_block=stop)
+
+
+def resumed_blocks(**changes):
+    return quantize("source", "out", **OPTIONS | changes).fitting.resumed_blocks
+
+
+def assert_resumes(count):
+    assert resumed_blocks() == count
+    assert contents(Path("out")) == contents(Path("expected"))
+    assert not STATE.parent.exists()
+
+
+# Each conversion but the first is a fork, so that torch is imported once.
+KILLS = f"""
+import json, os, signal
+from lowcast.checkpoint import quantize
+
+def convert(name, last_flush=None):
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    flushes, fsync = [], os.fsync
+
+    def flush(descriptor):
+        flushes.append(descriptor)
+        if len(flushes) == last_flush:
+            os.kill(os.getpid(), signal.SIGKILL)
+        fsync(descriptor)
+
+    os.fsync = flush
+    try:
+        os._exit(quantize("source", name, **{OPTIONS}).fitting.resumed_blocks)
+    finally:
+        os._exit(99)
+
+quantize("source", "whole", **{OPTIONS})
+resumed = []
+while convert(name := f"out-{{len(resumed)}}", 3 + 7 * len(resumed)) == -signal.SIGKILL:
+    resumed.append(convert(name) if not os.path.exists(name) else 3)
+print(json.dumps(resumed))
+"""
+
+
+def test_after_a_kill_at_any_point_it_goes_on_and_gives_the_same_bytes():
+    resumed = json.loads(output_of(KILLS, OMP_NUM_THREADS="1", LOWCAST_NUM_THREADS="1"))
+    assert (resumed, set(resumed)) == (sorted(resumed), {0, 1, 2, 3})
+    for number in range(len(resumed)):
+        assert contents(Path(f"out-{number}")) == contents(Path("whole"))
+
+
+def test_ctrl_c_keeps_the_finished_blocks_in_private_and_only_the_last_streams():
+    interrupt("fitting", 2)
+    assert sorted(path.name for path in STATE.iterdir()) == ["block-0", "block-1", "streams-2"]
+    assert stat.S_IMODE(STATE.stat().st_mode) == 0o700
+    assert_resumes(2)
+
+
+def test_no_block_is_fitted_again_after_the_last(monkeypatch):
+    interrupt("measuring", 1)
+    assert not list(STATE.glob("streams*"))
+    monkeypatch.delattr(blocks, "fit_block")
+    assert_resumes(3)
+
+
+def test_before_the_first_block_is_finished_nothing_is_left():
+    interrupt("fitting", 0)
+    assert not STATE.parent.exists()
+
+
+def test_an_error_of_torch_names_the_block_and_keeps_those_before(monkeypatch):
+    def fail_second(block, *arguments, real=blocks.fit_block, **options):
+        if block.index == 1:
+            raise RuntimeError("CUDA out of memory.\nTried to allocate")
+        return real(block, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(blocks, "fit_block", fail_second)
+        with pytest.raises(ValueError, match=r"cannot fit block 1: CUDA out of memory\. Tried"):
+            resumed_blocks()
+    assert_resumes(1)
+
+
+@pytest.mark.parametrize(
+    ("full_from", "count"), [("streams-2", 1), ("block-1", 1), ("held-out", 3)]
+)
+def test_after_a_full_disk_it_goes_on(monkeypatch, full_from, count):
+    def until_full(*arguments, real=os.pwrite):
+        if (STATE / full_from).exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", until_full)
+        with pytest.raises(OSError, match=r"No space left.*run the same command"):
+            resumed_blocks()
+    assert_resumes(count)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda: os.truncate(next(STATE.glob("streams-2/rounded/*")), 100),
+        lambda: (STATE / "block-0/layers.safetensors").unlink(),
+        lambda: os.truncate(STATE / "block-1/seal", 100),
+    ],
+)
+def test_a_torn_state_is_made_again(damage):
+    interrupt("fitting", 2)
+    damage()
+    assert_resumes(0)
+
+
+@pytest.mark.parametrize("change", [{"length": 32}, {"format": "ascend"}, {"ignore": "o_proj"}])
+def test_other_options_start_again(change):
+    interrupt("fitting", 2)
+    assert resumed_blocks(**change) == 0
+
+
+def test_other_text_or_other_weights_start_again():
+    interrupt("fitting", 2)
+    write_narrow_text(Path("text.txt"), 400, seed=1)
+    assert resumed_blocks() == 0
+    shutil.rmtree("out")
+    interrupt("fitting", 2)
+    Path("source/model.safetensors").touch()
+    assert resumed_blocks() == 0
+
+
+def test_the_same_text_under_another_name_goes_on():
+    interrupt("fitting", 2)
+    assert resumed_blocks(data=Path("text.txt").rename("moved.txt")) == 2
+
+
+def test_a_shard_that_was_written_without_data_is_not_taken(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr("lowcast.checkpoint._run.destination.Destination.publish")
+        with pytest.raises(AttributeError):
+            quantize("source", "out", "w8a8")
+    assert quantize("source", "out", **OPTIONS | {"scheme": "w8a8"}).resumed_shards == 0
