@@ -86,4 +86,5 @@ nav:
   - Internals:
       - Architecture: internals/architecture.md
       - Inside the core: internals/core.md
+      - Running a model by blocks: internals/blocks.md
       - Extending lowcast: internals/extending.md

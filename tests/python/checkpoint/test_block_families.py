@@ -61,7 +61,9 @@ def test_the_watcher_has_every_product_of_the_plan(saved, tmp_path):
         folder, tmp_path / "a", scheme="w8a8", loader="lowcast", dry_run=True
     )
     planned = {layer.name: layer.shape for layer in report.layers}
-    assert planned.keys() <= in_blocks & watcher.inputs.keys()
+    assert planned.keys() <= in_blocks
+    # So few tokens may pass an expert by. The next test counts those that experts get.
+    assert all(model.layers[name].is_expert for name in planned.keys() - watcher.inputs.keys())
     assert planned == {name: model.layers[name].shape for name in planned}
 
 

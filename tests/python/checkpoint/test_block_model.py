@@ -225,6 +225,19 @@ def test_a_missing_tensor_is_refused(saved, tmp_path, name, cause):
         BlockModel(open_source(folder))
 
 
+def test_an_encoder_needs_no_pooler(saved, tmp_path):
+    whole = transformers.BertModel.from_pretrained(saved("bert"), add_pooling_layer=False)
+    whole.save_pretrained(tmp_path / "model")
+    assert_is_whole_model(BlockModel(open_source(tmp_path / "model")), whole, tmp_path)
+
+
+def test_a_classifier_gives_its_hidden_states(saved, tmp_path):
+    kind = transformers.LlamaForSequenceClassification
+    whole = kind.from_pretrained(saved("llama"), pad_token_id=None)
+    whole.save_pretrained(tmp_path / "model")
+    assert_is_whole_model(BlockModel(open_source(tmp_path / "model")), whole.model, tmp_path)
+
+
 def test_a_configuration_of_other_sizes_is_refused(saved, tmp_path):
     folder = shutil.copytree(saved("llama"), tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())

@@ -428,6 +428,19 @@ def test_weights_in_a_bin_file_are_identified_too(calibrate, llama, tmp_path):
     assert (scales.layers, scales.weights) == (expected.layers, expected.weights)
 
 
+def test_weights_in_several_bin_files(calibrate, llama, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    weights = safetensors.torch.load_file(llama / "model.safetensors")
+    (model / "model.safetensors").unlink()
+    files = {name: f"part-{number % 2}.bin" for number, name in enumerate(weights)}
+    for file in set(files.values()):
+        # Older files are no zip archives, and any may hold a tensor in another order.
+        part = {name: x.t().contiguous().t() for name, x in weights.items() if files[name] == file}
+        torch.save(part, model / file, _use_new_zipfile_serialization=file == "part-0.bin")
+    (model / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    assert calibrate(model="model")[0].layers == calibrate()[0].layers
+
+
 def test_the_plot_names_the_worst_layers(calibrate, tmp_path):
     import matplotlib
 

@@ -37,6 +37,9 @@ def lazy_model(source: Source, device: str, dtype: torch.dtype) -> tuple[Any, We
     config = architecture.read_config(source.name, source.fetch(CONFIG_FILE).parent)
     with explained(f"{source.name}: cannot build the model"):
         model = architecture.build(config, dtype)
+        # Many encoders are published without the pooler, on which no hidden state depends.
+        if hasattr(model, "pooler") and not any("pooler" in each.name for each in source.tensors):
+            model.pooler = None
         return model, Weights(model, source, place.device)
 
 
