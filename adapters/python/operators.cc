@@ -320,6 +320,30 @@ nb::object py_pool_quantized(handle codes, handle described, handle height, hand
   return pooled.array;
 }
 
+/// From (weight, carried, factor, format).
+GptqPanel gptq_panel(Arguments& arguments, handle panel) {
+  return {arguments.input("weight", panel[0]), arguments.input("carried", panel[1]),
+          arguments.input("factor", panel[2]), arguments.format(panel[3])};
+}
+
+nb::object py_gptq_search(handle described, handle candidates) {
+  Arguments arguments("gptq_search");
+  const GptqPanel panel = gptq_panel(arguments, described);
+  const TensorView scales = arguments.input("candidates", candidates);
+  const Output losses = arguments.output("losses", nb::none(), gptq_search_spec(scales.spec()));
+  arguments.run([&](const Context& context) { gptq_search(context, panel, scales, losses.view); });
+  return losses.array;
+}
+
+nb::object py_gptq_sweep(handle described, handle scale) {
+  Arguments arguments("gptq_sweep");
+  const GptqPanel panel = gptq_panel(arguments, described);
+  const TensorView scales = arguments.input("scale", scale);
+  const Output codes = arguments.output("codes", nb::none(), gptq_sweep_spec(panel.weight.spec()));
+  arguments.run([&](const Context& context) { gptq_sweep(context, panel, scales, codes.view); });
+  return codes.array;
+}
+
 /// Every argument is positional, and may be None.
 template <class Result, class... Handles>
 void bind(nb::module_& module, const char* name, Result (*function)(Handles...)) {
@@ -345,6 +369,8 @@ void bind_operators(nb::module_& module) {
   bind(module, "grouped_scale_cast", py_grouped_scale_cast);
   bind(module, "scale_decode", py_scale_decode);
   bind(module, "matmul_epilogue", py_matmul_epilogue);
+  bind(module, "gptq_search", py_gptq_search);
+  bind(module, "gptq_sweep", py_gptq_sweep);
   bind(module, "ifmr", py_ifmr);
   bind(module, "pool", py_pool);
   bind(module, "pool_backward", py_pool_backward);

@@ -12,6 +12,7 @@
 #include "lowcast/dynamic_quant.h"
 #include "lowcast/error.h"
 #include "lowcast/format.h"
+#include "lowcast/gptq.h"
 #include "lowcast/ifmr.h"
 #include "lowcast/matmul_epilogue.h"
 #include "lowcast/mx_quant.h"

@@ -18,6 +18,7 @@ from ._ops.cast import cast, decode
 from ._ops.dequantize import dequantize
 from ._ops.dynamic_quant import dynamic_quant
 from ._ops.formats import FormatInfo, format_info, formats
+from ._ops.gptq_quant import gptq_quant
 from ._ops.ifmr import ifmr
 from ._ops.int_mm import int_mm
 from ._ops.matmul_epilogue import matmul_epilogue
@@ -62,6 +63,7 @@ __all__ = [
     "format_info",
     "formats",
     "get_num_threads",
+    "gptq_quant",
     "grouped_quant_max",
     "grouped_scale_cast",
     "ifmr",

@@ -11,6 +11,7 @@
 #include "task/pool.h"
 #include "task/quant_max.h"
 #include "task/scale_cast.h"
+#include "task/sweep.h"
 
 namespace lowcast::cpu {
 
@@ -27,5 +28,6 @@ void run(const Runtime& runtime, const MxQuantTask& task);
 void run(const Runtime& runtime, const ScaleCastTask& task);
 void run(const Runtime& runtime, const GroupedScaleCastTask& task);
 void run(const Runtime& runtime, const EpilogueTask& task);
+void run(const Runtime& runtime, const SweepTask& task);
 
 }  // namespace lowcast::cpu

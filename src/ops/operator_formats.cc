@@ -19,6 +19,10 @@ bool is_byte_integer(const FormatRow& format) {
   return format.family == Family::Integer && format.bits == 8;
 }
 
+bool is_weight_grid(const FormatRow& format) {
+  return is_minifloat(format) || (format.family == Family::Integer && is_dynamic(format));
+}
+
 struct Restriction {
   std::string_view op;
   bool (*takes)(const FormatRow&);
@@ -33,6 +37,9 @@ constexpr auto kRestrictions = std::to_array<Restriction>({
     {"dynamic_quant", is_dynamic},
     {"block_quant", is_dynamic},
     {"mx_quant", is_minifloat},
+    {"gptq_quant", is_weight_grid},
+    {"gptq_search", is_weight_grid},
+    {"gptq_sweep", is_weight_grid},
     {"quant_max", is_float8},
     {"grouped_quant_max", is_float8},
     {"adaptive_avg_pool2d", is_byte_integer},

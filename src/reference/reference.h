@@ -11,6 +11,7 @@
 #include "task/pool.h"
 #include "task/quant_max.h"
 #include "task/scale_cast.h"
+#include "task/sweep.h"
 
 namespace lowcast::reference {
 
@@ -27,5 +28,6 @@ void run(const MxQuantTask& task);
 void run(const ScaleCastTask& task);
 void run(const GroupedScaleCastTask& task);
 void run(const EpilogueTask& task);
+void run(const SweepTask& task);
 
 }  // namespace lowcast::reference

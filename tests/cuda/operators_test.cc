@@ -54,7 +54,7 @@ TEST(EveryOperator, InEachTypeAndLayout) {
   for (const DType dtype : kInputTypes) {
     for (const Dims& shape : {Dims{2, 8, 5, 128}, Dims{3, 5, 7, 38}}) {
       for (const Layout layout : {Layout::RowMajor, Layout::ChannelsLast}) {
-        for (const Operation& operation : one_of_each(bell(dtype, shape).in(layout))) {
+        for (const Operation& operation : one_of_each_for_a_gpu(bell(dtype, shape).in(layout))) {
           expect_agreement(operation);
         }
       }
@@ -65,7 +65,7 @@ TEST(EveryOperator, InEachTypeAndLayout) {
 TEST(EveryOperator, AtAnyAddressAndWithAnyStrides) {
   for (const Placements& placements : {every_alignment(), every_striding()}) {
     for (const Placement& placement : placements) {
-      for (const Operation& operation : one_of_each(bell(BFloat16, {9, 3, 2, 40}))) {
+      for (const Operation& operation : one_of_each_for_a_gpu(bell(BFloat16, {9, 3, 2, 40}))) {
         EXPECT_TRUE(gpu_agrees(operation, {.placement = placement}));
       }
     }

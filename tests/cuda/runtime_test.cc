@@ -24,7 +24,7 @@ MutableTensorView on_device(const DeviceBytes& bytes, const TensorSpec& spec) {
 }
 
 TEST(Graphs, ReplayEveryHotOperator) {
-  for (const Operation& operation : one_of_each(bell(BFloat16, {2, 8, 5, 128}))) {
+  for (const Operation& operation : one_of_each_for_a_gpu(bell(BFloat16, {2, 8, 5, 128}))) {
     if (operation.name == "ifmr") continue;
     EXPECT_TRUE(gpu_agrees(operation, {.in_graph = true}));
     EXPECT_TRUE(gpu_agrees(operation, {.placement = every_striding()[0],

@@ -27,6 +27,7 @@ kernel::PowerScales power_scales;
 kernel::Epilogue epilogue;
 kernel::AddSquaredError add_squared_error;
 kernel::QuantizationLoss quantization_loss;
+kernel::Sweep sweep;
 kernel::SumPatches sum_patches;
 kernel::SumRuns sum_runs;
 kernel::MeanWindows mean_windows;

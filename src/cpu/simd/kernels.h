@@ -14,6 +14,7 @@
 #include "task/epilogue.h"
 #include "task/ifmr.h"
 #include "task/range.h"
+#include "task/sweep.h"
 
 namespace lowcast::cpu {
 
@@ -150,6 +151,8 @@ inline constexpr int64_t kBandPitch = kMostTransposedBytes + 64;
 inline constexpr int64_t kMostBandRows = 256;
 inline constexpr int64_t kBandBytes = kMostBandRows * kBandPitch;
 
+struct SweepTile;
+
 namespace kernel {
 
 using Encode = void(Source x, int64_t n, const Scaling& scaling, const Encoding& encoding,
@@ -197,6 +200,9 @@ using AddSquaredError = void(const std::byte* x, const float* values, int64_t n,
 /// Sums in float32, so `n` is a few thousand at most, and the values are below 2^51.
 using QuantizationLoss = double(const float* x, int64_t n, const Candidate& candidate);
 
+/// Fills in the codes and the losses of a tile, which is aligned to a cache line.
+using Sweep = void(const SweepTask& task, SweepTile& tile);
+
 // The pooling kernels sum in float32, so their windows are small. They may read any byte before
 // `end`.
 
@@ -231,6 +237,7 @@ struct Kernels {
   kernel::Epilogue* epilogue;
   kernel::AddSquaredError* add_squared_error;
   kernel::QuantizationLoss* quantization_loss;
+  kernel::Sweep* sweep;
   kernel::SumPatches* sum_patches;
   kernel::SumRuns* sum_runs;
   kernel::MeanWindows* mean_windows;

@@ -26,6 +26,7 @@ constexpr Kernels kKernels{
     .epilogue = epilogue,
     .add_squared_error = add_squared_error,
     .quantization_loss = quantization_loss,
+    .sweep = sweep,
     .sum_patches = sum_patches,
     .sum_runs = sum_runs,
     .mean_windows = mean_windows,

@@ -322,7 +322,45 @@ Operation epilogue_of(const Array& product, const Epilogue& epilogue, DType dtyp
           }};
 }
 
+Panel panel_for(const Array& weight, Format format) {
+  const int64_t columns = weight.shape()[0];
+  Array factor = uniform(DType::Float32, {columns, columns}, -0.1, 0.1);
+  for (int64_t j = 0; j < columns; ++j) factor.set(j * columns + j, 1 + factor[j]);
+  return {weight, bell(DType::Float32, weight.shape(), 0.1, /*seed=*/5), factor, format};
+}
+
+Operation gptq_search_of(const Panel& panel, const Array& candidates) {
+  return {"gptq_search",
+          words(name(panel.format)),
+          {panel.weight, panel.carried, panel.factor, candidates},
+          {gptq_search_spec(candidates.spec())},
+          [format = panel.format](const Context& context, Inputs in, Outputs out) {
+            gptq_search(context, {in[0], in[1], in[2], format}, in[3], out[0]);
+          }};
+}
+
+Operation gptq_sweep_of(const Panel& panel, const Array& scale) {
+  return {"gptq_sweep",
+          words(name(panel.format)),
+          {panel.weight, panel.carried, panel.factor, scale},
+          {gptq_sweep_spec(panel.weight.spec())},
+          [format = panel.format](const Context& context, Inputs in, Outputs out) {
+            gptq_sweep(context, {in[0], in[1], in[2], format}, in[3], out[0]);
+          }};
+}
+
 std::vector<Operation> one_of_each(const Array& x) {
+  const Dims shape{48, x.shape().back()};
+  const Array weight = x.dtype() == DType::Float32 ? x.resized(shape) : bell(DType::Float32, shape);
+  std::vector<Operation> operations = one_of_each_for_a_gpu(x);
+  operations.push_back(gptq_search_of(panel_for(weight, Format::Int4),
+                                      uniform(DType::Float32, {2, shape[1]}, 0.1, 0.5)));
+  operations.push_back(gptq_sweep_of(panel_for(weight, Format::Float8E4M3FN),
+                                     uniform(DType::Float32, shape, 0.01, 0.5)));
+  return operations;
+}
+
+std::vector<Operation> one_of_each_for_a_gpu(const Array& x) {
   const Dims& shape = x.shape();
   const Array codes = random_codes(Format::Int8, {4099}).resized(shape).in(x.spec().layout);
   const Scales channels = scales_for(Format::Int8, shape, Granularity::per_channel(1));

@@ -74,7 +74,23 @@ struct Epilogue {
 
 Operation epilogue_of(const Array& product, const Epilogue& epilogue, DType dtype = DType::Float32);
 
+/// A GptqPanel that owns its tensors.
+struct Panel {
+  Array weight;
+  Array carried;
+  Array factor;
+  Format format = Format::Int4;
+};
+
+/// With random sums and a random factor.
+Panel panel_for(const Array& weight, Format format);
+
+Operation gptq_search_of(const Panel& panel, const Array& candidates);
+Operation gptq_sweep_of(const Panel& panel, const Array& scale);
+
 /// Every operator, in each of its modes, on a tensor of rank 4 whose last axis is even.
 std::vector<Operation> one_of_each(const Array& x);
+/// Those of them that have a CUDA kernel.
+std::vector<Operation> one_of_each_for_a_gpu(const Array& x);
 
 }  // namespace lowcast::test

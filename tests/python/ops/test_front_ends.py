@@ -19,6 +19,8 @@ REQUIRED = inspect.Parameter.empty
 # Where torch takes these, NumPy takes one QuantizedTensor, `q`.
 QUANTIZED = [*inspect.signature(lowcast.QuantizedTensor).parameters.values()]
 NUMPY_ONLY = ("out", "stream")
+# The first only allocates. The second drives NumPy's BLAS, and is no step of a model.
+NOT_IN_TORCH = ("empty_quantized", "gptq_quant")
 
 X = randn(4, 64)
 CODES = (X * 40).char()
@@ -132,7 +134,7 @@ def functions_of(module, *homes):
 def numpy_operators():
     found = functions_of(lowcast, "lowcast._ops.")
     others = functions_of(lowcast, "lowcast._ops.formats", "lowcast._ops.runtime")
-    return {name: found[name] for name in found.keys() - {*others, "empty_quantized"}}
+    return {name: found[name] for name in found.keys() - {*others, *NOT_IN_TORCH}}
 
 
 def torch_operators():
