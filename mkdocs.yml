@@ -68,6 +68,7 @@ nav:
       - dynamic_quant: reference/dynamic-quant.md
       - quant_max: reference/quant-max.md
       - block_quant and mx_quant: reference/block-quant.md
+      - gptq_quant: reference/gptq-quant.md
       - Scaled casts: reference/scale-cast.md
       - ifmr: reference/ifmr.md
       - Calibrator: reference/calibrator.md

@@ -24,8 +24,9 @@ _PASSES = 2
 # A band has about this many weights, but enough rows to be worth reading the factor for.
 _BAND_WEIGHTS = 2**20
 _LEAST_BAND_ROWS = 256
-# Beyond this, sums of squared errors could overflow float32.
+# Beyond these, sums of errors could overflow float32.
 _GREATEST_WEIGHT = 1e15
+_GREATEST_DAMPING = 1e9
 # The share of √(Hii·Hjj) by which Hij and Hji may differ: two steps of a bfloat16.
 _ASYMMETRY = 2.0**-6
 
@@ -62,7 +63,7 @@ def gptq_quant(
     _check_options(microscaling, damping, passes)
     extents = _block_extents(block, w.shape[1], microscaling)
     _check_format(format, microscaling)
-    choices = ScaleChoices.of(format, scale_dtype, microscaling)
+    choices = ScaleChoices.of(format, extents[0], scale_dtype, microscaling)
     try:
         _check_hessian(h, w.shape)
         result = _round_plainly(w, format, extents, scale_dtype, microscaling)
@@ -87,10 +88,11 @@ def quantize_factored(
 ) -> QuantizedTensor:
     """``gptq_quant`` for a Hessian that serves several weights, or several bands of one.
 
-    For a 4-bit format, the Hessian's ``group`` is the block's columns.
+    Where scales are searched, as for every 4-bit format, its ``group`` is the block's columns.
     """
     result = _round_plainly(weight, format, block, scale_dtype, microscaling)
-    _improve(result, weight, hessian, ScaleChoices.of(format, scale_dtype, microscaling), passes)
+    choices = ScaleChoices.of(format, block[0], scale_dtype, microscaling)
+    _improve(result, weight, hessian, choices, passes)
     return result
 
 
@@ -142,8 +144,8 @@ def _matrix(name: str, x: object) -> Array:
 def _check_options(microscaling: object, damping: Any, passes: Any) -> None:
     if not isinstance(microscaling, bool | np.bool_):
         raise TypeError(f"{_OP}: microscaling must be True or False, not {microscaling!r}")
-    if not (isinstance(damping, numbers.Real) and 0 <= float(damping) < 1e30):
-        raise ValueError(f"{_OP}: damping must be a finite number from 0 up, not {damping!r}")
+    if not (isinstance(damping, numbers.Real) and 0 <= float(damping) <= _GREATEST_DAMPING):
+        raise ValueError(f"{_OP}: damping must be from 0 to {_GREATEST_DAMPING:g}, not {damping!r}")
     if not (isinstance(passes, numbers.Integral) and int(passes) >= 0):
         raise ValueError(f"{_OP}: passes must be a whole number from 0 up, not {passes!r}")
 

@@ -5,18 +5,21 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from lowcast import _arrays
 from lowcast._arrays import Array
 
 from .formats import format_info
 
-# By the codes' bits and by whether scales are powers of two: the multiples of plain rounding's
-# scale that are tried. 1 comes first, so that it wins a tie. Other grids keep that scale.
-_MULTIPLES = {
-    (4, False): 2 ** (np.r_[0:5, -23:0] / 36),
-    (4, True): (1, 2, 0.5),
+# The multiples of plain rounding's scale that are tried, with 1 first so that it wins a tie. The
+# keys are the codes' kind and bits, and whether scales are powers of two. Other grids keep that
+# scale, since a search gains them under 1%.
+_MULTIPLES: dict[tuple[str, int, bool], ArrayLike] = {
+    ("int", 4, False): 2 ** (np.r_[0:9, -23:0, -41:-23:4] / 36),
+    ("float", 4, True): (1, 2, 0.5),
+    # Twice the scale would give the same values again, and less than it would clip.
+    ("float", 8, False): 2 ** (np.arange(24) / 24),
 }
 
 
@@ -28,8 +31,14 @@ class ScaleChoices:
     of_zeros: float
 
     @classmethod
-    def of(cls, format: str, scale_dtype: DTypeLike, microscaling: bool) -> "ScaleChoices":
-        multiples = np.float32(_MULTIPLES.get((format_info(format).bits, microscaling), (1,)))
+    def of(
+        cls, format: str, block_rows: int, scale_dtype: DTypeLike, microscaling: bool
+    ) -> "ScaleChoices":
+        bits = format_info(format).bits
+        grid = ("int" if format.startswith("int") else "float", bits, microscaling)
+        # 8-bit codes gain only by a lucky fit, which no scale has for many rows at once.
+        is_fixed = bits == 8 and block_rows > 1
+        multiples = np.array((1,) if is_fixed else _MULTIPLES.get(grid, (1,)), np.float32)
         if microscaling:
             return cls(np.dtype(ml_dtypes.float8_e8m0fnu), multiples, 2.0**-127)
         return cls(_arrays.result_dtype("gptq_quant", scale_dtype, "scale_dtype"), multiples, 0)

@@ -13,17 +13,15 @@ from lowcast._ops.hessian import FactoredHessian
 
 E4M3, E2M1 = "float8_e4m3fn", "float4_e2m1fn"
 # (format, block, microscaling)
-GRIDS = [
+SEARCHED = [
     ("int4", (1, 64), False),
     ("int4", (1, 24), False),
     ("int4", (1, 4096), False),
     ("int4", (5, 32), False),
-    ("int8", (1, 4096), False),
     (E4M3, (1, 4096), False),
-    (E4M3, (16, 128), False),
-    (E4M3, (1, 32), True),
     (E2M1, (1, 32), True),
 ]
+GRIDS = [*SEARCHED, ("int8", (1, 4096), False), (E4M3, (16, 128), False), (E4M3, (1, 32), True)]
 every_grid = pytest.mark.parametrize("grid", GRIDS, ids=str)
 COLUMNS = 352  # Three panels, the last of them partial.
 
@@ -81,16 +79,16 @@ def rounded(x, format):
     return torch.tensor(x.numpy().astype(getattr(ml_dtypes, format)).astype(np.float64))
 
 
-def order_for(q, hessian):
+def order_for(grid, hessian):
     sizes = torch.tensor(hessian).diagonal()
-    width = q.block[1] if lowcast.format_info(q.format).bits == 4 else len(sizes)
+    width = grid[1][1] if grid in SEARCHED else len(sizes)
     groups = sorted(torch.arange(len(sizes)).split(width), key=lambda each: -sizes[each].mean())
     return torch.cat([each[sizes[each].argsort(descending=True)] for each in groups])
 
 
-def by_the_plain_loop(q, weight, hessian, passes):
+def by_the_plain_loop(q, weight, hessian, grid, passes):
     """The codes' values for q's scales, by the published algorithm, in float64."""
-    order = order_for(q, hessian)
+    order = order_for(grid, hessian)
     h = torch.tensor(damped(hessian, 0.03))[order][:, order]
     original, steps = torch.tensor(weight).double()[:, order], steps_of(q)[:, order]
     u = torch.linalg.cholesky(torch.linalg.inv(h), upper=True)
@@ -108,7 +106,7 @@ def by_the_plain_loop(q, weight, hessian, passes):
 @pytest.mark.parametrize("passes", [0, 2])
 def test_three_panels_give_the_codes_of_the_plain_loop(grid, passes):
     q = solve(W, H, grid, passes=passes)
-    same = lowcast.decode(q.codes, q.format) == by_the_plain_loop(q, W, H, passes)
+    same = lowcast.decode(q.codes, q.format) == by_the_plain_loop(q, W, H, grid, passes)
     # float32 may break a near tie the other way, which changes the rest of that row.
     assert same.all(axis=1).mean() > 0.75
 
@@ -120,14 +118,13 @@ def test_it_has_nearests_layout_and_far_less_error_on_other_tokens(grid):
     assert (q.scale.dtype, q.scale.shape) == (plain.scale.dtype, plain.scale.shape)
     other = hessian_of(seed=7)
     assert loss(q, W, other) < 0.6 * loss(plain, W, other)
-    if lowcast.format_info(q.format).bits == 8:
-        assert q.scale.tobytes() == plain.scale.tobytes()
+    assert (q.scale.tobytes() != plain.scale.tobytes()) == (grid in SEARCHED)
 
 
 def test_the_search_and_each_pass_of_descent_lower_the_loss():
     h = damped(H, 0.03)
     plain = nearest(W, GRIDS[0])
-    unsearched = by_the_plain_loop(plain, W, H, 0) * steps_of(plain).numpy() - W
+    unsearched = by_the_plain_loop(plain, W, H, GRIDS[0], 0) * steps_of(plain).numpy() - W
     swept, once, twice = (loss(solve(W, H, GRIDS[0], passes=n), W, h) for n in range(3))
     assert twice < once < swept < 0.9 * (unsearched @ h * unsearched).sum()
 
