@@ -50,6 +50,7 @@ nav:
       - Comparing formats: guides/compare.md
       - Quantizing a checkpoint: guides/checkpoints.md
       - Quantizing with data: guides/quantize-with-data.md
+      - Measuring a quantized model: guides/evaluate.md
       - Loaders: guides/loaders.md
       - Calibrating a checkpoint: guides/calibrate.md
       - Running a PyTorch model in int8: guides/int8-models.md
