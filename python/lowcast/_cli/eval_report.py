@@ -77,8 +77,10 @@ def _perplexity(value: float) -> str:
 
 
 def _notes(evaluation: Evaluation) -> Iterator[str]:
+    if in_source := evaluation.checkpoints[0].quality.source_nan_tokens:
+        yield f"The source gives NaN or Inf at {counted(in_source, 'token')}."
     for model in evaluation.checkpoints:
-        if count := model.quality.nan_tokens:
+        if (count := model.quality.nan_tokens) > in_source:
             yield f"{model.size.name} gives NaN or Inf at {counted(count, 'token')}."
     if evaluation.inputs == 1:
         yield "One input gives no standard error: use more text, or a smaller --length."

@@ -10,6 +10,8 @@ from lowcast.checkpoint._streamed import Array
 
 # The logits that are worked on at once, which stay in the cache.
 _CHUNK_ELEMENTS = 1 << 18
+# A smaller probability counts as 0, since q / p might overflow.
+_NEGLIGIBLE = 1e-30
 
 
 def relative_errors(source: Tensor, other: Tensor) -> Array:
@@ -23,6 +25,11 @@ def cosines(source: Tensor, other: Tensor) -> Array:
     return _flat(functional.cosine_similarity(source.cpu().double(), other.cpu().double(), dim=-1))
 
 
+def count_faulty(values: Tensor) -> int:
+    """The rows that hold NaN or Inf. A logit of -inf is no fault, as it rules a token out."""
+    return int(values.amax(-1).isfinite().logical_not_().sum())
+
+
 def compare_logits(source: Tensor, other: Tensor, targets: Tensor) -> Predictions:
     """Both are `[tokens, vocabulary]`."""
     step = max(_CHUNK_ELEMENTS // source.shape[1], 1)
@@ -32,10 +39,10 @@ def compare_logits(source: Tensor, other: Tensor, targets: Tensor) -> Prediction
 
 def _compare_chunk(source: Tensor, other: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
     log_p, log_q = source.float().log_softmax(-1), other.float().log_softmax(-1)
-    p = log_p.exp()
-    # q - p sums to 0. Adding it cancels the rounding of the logarithms, which would drown a small
-    # divergence. A token that the source rules out adds nothing, though its logarithm is -inf.
-    terms = (log_p - log_q).mul_(p).masked_fill_(p == 0, 0).add_(log_q.exp().sub_(p))
+    p, gap = log_p.exp(), log_p - log_q
+    # Each term is p * gap + q - p. The last two sum to 0 over the vocabulary, and cancel the
+    # rounding of the logarithms, which would drown a small divergence.
+    terms = torch.where(p < _NEGLIGIBLE, log_q.exp(), (-gap).expm1_().add_(gap).mul_(p))
     rows = torch.nonzero(targets != NO_TARGET)[:, 0]
     losses = (-each[rows, targets[rows]] for each in (log_q, log_p))
     return terms.sum(-1).clamp_(min=0), source.argmax(-1) == other.argmax(-1), *losses

@@ -64,6 +64,7 @@ class _Pass:
     def __init__(self, candidate: Candidate, batches: Sequence[Array], store: Store) -> None:
         self.model, self._new_watcher = candidate
         self.stream = self.model.start(batches, store, self._new_watcher())
+        self.nan_tokens = 0
         self._block_errors: list[float] = []
         self._predictions: list[Predictions] = []
         self._cosines: list[Array] = []
@@ -97,7 +98,9 @@ class _Pass:
             if result.source_perplexity is None and max(lengths) > 1:
                 cosines = np.concatenate(self._of_hidden_states(distances.cosines, exact))
                 result = with_cosines(result, cosines, lengths)
-        return replace(result, block_errors=tuple(self._block_errors))
+        return replace(
+            result, source_nan_tokens=exact.nan_tokens, block_errors=tuple(self._block_errors)
+        )
 
     def _of_hidden_states(
         self, distance: Callable[[torch.Tensor, torch.Tensor], Array], exact: "_Pass"
@@ -111,6 +114,7 @@ def _compare_outputs(exact: _Pass, others: Sequence[_Pass], advance: Callable[[i
     for batch, windows in enumerate(exact.stream.batches):
         pieces = [other.outputs(batch) for other in others]
         for expected in exact.outputs(batch):
+            exact.nan_tokens += distances.count_faulty(expected.values)
             for other, own in zip(others, pieces, strict=True):
                 other.note_outputs(expected, next(own))
         advance(len(windows))

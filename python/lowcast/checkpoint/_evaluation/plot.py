@@ -55,6 +55,7 @@ def _scale(axes: "Axes", values: Iterable[float]) -> None:
         axes.set_ylim(0, None)
     elif len(positive) == len(drawn):
         axes.set_yscale("log")
+        axes.locator_params("y", subs=(1, 2, 5) if max(positive) < 1000 * min(positive) else (1,))
     else:
         axes.set_yscale("symlog", linthresh=10 ** math.floor(math.log10(min(positive))))
         axes.set_ylim(0, 2 * max(positive))

@@ -20,6 +20,8 @@ class Quality:
     tokens: int
     nan_tokens: int = 0
     """Those at which an output is NaN or infinite. If there are any, the measures are NaN."""
+    source_nan_tokens: int = 0
+    """Those of them at which the source's own output is."""
     kl: float | None = None
     """The mean KL divergence from the source's next-token distribution, in nats."""
     kl_error: float | None = None
