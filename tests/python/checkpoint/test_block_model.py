@@ -299,6 +299,26 @@ def test_calibrate_runs_such_a_model_whole(saved, tmp_path, monkeypatch):
     assert scales() == expected
 
 
+def test_calibrate_counts_a_layer_that_is_no_plain_product(saved, tmp_path, monkeypatch):
+    class Grouped(torch.nn.Linear):
+        def forward(self, x):
+            return torch.einsum("btk,gnk->btgn", x, self.weight.view(2, 32, -1)).flatten(2)
+
+    def build(mlp, config):
+        plain(mlp, config)
+        mlp.down_proj = Grouped(128, 64, bias=False)
+
+    def peaks():
+        report = checkpoint.calibrate(saved("llama"), text, output=None)
+        return {each.name: each.peak for each in report.layers}
+
+    text, plain = write_text(tmp_path / "text.txt", 100), modeling_llama.LlamaMLP.__init__
+    expected = peaks()
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "__init__", build)
+    assert peaks() == pytest.approx(expected, rel=1e-4)
+    assert len(BlockModel(open_source(saved("llama"))).layer_names(0)) == 6
+
+
 def test_calibrate_takes_an_fp8_model(saved, tmp_path):
     text = write_text(tmp_path / "text.txt", 100)
     checkpoint.quantize(saved("llama"), tmp_path / "fp8", "fp8")

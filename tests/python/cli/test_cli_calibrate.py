@@ -434,9 +434,9 @@ def test_weights_in_several_bin_files(calibrate, llama, tmp_path):
     (model / "model.safetensors").unlink()
     files = {name: f"part-{number % 2}.bin" for number, name in enumerate(weights)}
     for file in set(files.values()):
-        # Older files are no zip archives, and any may hold a tensor in another order.
+        # Such a file may hold a matrix column by column.
         part = {name: x.t().contiguous().t() for name, x in weights.items() if files[name] == file}
-        torch.save(part, model / file, _use_new_zipfile_serialization=file == "part-0.bin")
+        torch.save(part, model / file)
     (model / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     assert calibrate(model="model")[0].layers == calibrate()[0].layers
 

@@ -94,7 +94,7 @@ def calibrate(
             stack.callback(documents.close)
             first = next(documents)  # Before the slow imports.
             from lowcast.checkpoint._forward.layer_inputs import count_inputs
-            from lowcast.checkpoint._forward.pretrained import quiet_transformers
+            from lowcast.checkpoint._forward.quiet import quiet_transformers
             from lowcast.checkpoint._forward.text import read_text
 
         stack.enter_context(quiet_transformers(keep_bars=on_progress is not None))

@@ -77,7 +77,7 @@ def evaluate(
         render = None if plot is None else stack.enter_context(open_figure(os.fspath(plot)))
         with needing_the_extra("eval"), closing(text.documents()) as documents:
             first = next(documents)  # Before the slow imports.
-            from lowcast.checkpoint._forward.pretrained import quiet_transformers
+            from lowcast.checkpoint._forward.quiet import quiet_transformers
             from lowcast.checkpoint._forward.text import read_text
 
             stack.enter_context(quiet_transformers(keep_bars=on_block is not None))

@@ -69,6 +69,9 @@ class Watcher:
         """From `[..., K]` to `[..., N]`, with the layer's bias. An expert gets its own tokens."""
         return layer.multiply(x)
 
+    def bypass(self, layer: BlockLayer, x: Tensor) -> None:
+        """The input of a block's Linear layer whose own code does something else than a product."""
+
     def route(self, router: str, output: Any) -> Any:
         """A router's output. To give back that of another pass is to repeat its routing."""
         return output

@@ -27,6 +27,11 @@ class _Counter(Watcher):
         self.calibrators = {name: new_calibrator() for name in names}
 
     def product(self, layer: BlockLayer, x: Tensor) -> Tensor:
+        self.bypass(layer, x)
+        # No layer takes the logits.
+        return x.new_zeros(*x.shape[:-1], layer.shape[0]) if layer.is_head else layer.multiply(x)
+
+    def bypass(self, layer: BlockLayer, x: Tensor) -> None:
         try:
             if layer.name in self.calibrators:
                 self.calibrators[layer.name].update(x.reshape(-1, x.shape[-1]).cpu())
@@ -34,8 +39,6 @@ class _Counter(Watcher):
             if x.isfinite().all():
                 raise
             raise ValueError(f"the input of {layer.name} holds a NaN or an Inf") from error
-        # No layer takes the logits.
-        return x.new_zeros(*x.shape[:-1], layer.shape[0]) if layer.is_head else layer.multiply(x)
 
 
 def count_inputs(

@@ -29,6 +29,7 @@ class Owner(Protocol):
 class LazyWeight(Tensor):  # type: ignore[misc]
     """One of the model's tensors or one expert's matrix in it, maybe with swapped axes."""
 
+    _is_param = True  # torch then takes it for a Parameter.
     owner: Owner
     key: str
     expert: int | None

@@ -46,14 +46,16 @@ def of_stored_matrices(
         return torch.from_numpy(np.arange(part.rows)[:, None] + numbers[part.name])
 
     try:
-        labels = origin.make(model, label)[name].numpy()
+        labels = origin.make(model, label)[name]
     except (RuntimeError, ValueError, IndexError):
+        return None
+    if labels.dtype != torch.int64:  # The conversion works on values.
         return None
     *stack, height, width = shape
     is_transposed = labels.shape != (*stack, height, 1)
     if is_transposed and labels.shape != (*stack, 1, width):
         return None
-    rows = labels.reshape(-1, width if is_transposed else height)
+    rows = labels.numpy().reshape(-1, width if is_transposed else height)
     return Layout([_traced(each, origin.parts) for each in rows], is_transposed)
 
 

@@ -21,7 +21,7 @@ from lowcast.checkpoint._forward.replay import Replayer
 from lowcast.checkpoint._forward.store import Store
 from lowcast.checkpoint._forward.stream import Stream
 from lowcast.checkpoint._forward.trial import Route, find_route
-from lowcast.checkpoint._forward.weights import Usage, Weights
+from lowcast.checkpoint._forward.weights import Weights
 from lowcast.checkpoint._source import Source
 
 
@@ -124,21 +124,21 @@ class BlockModel:
             yield outputs.hidden_states(run, self._model, watcher or Watcher())
 
     def _checked_route(self, name: str) -> Route:
-        usage, inventory = Usage(), self._weights.inventory
+        inventory = self._weights.inventory
         try:
             with explained(f"{name}: cannot run {type(self._model).__name__} a block at a time"):
-                route = find_route(self._model, self._weights, usage)
+                route = find_route(self._model, self._weights)
         except ValueError as error:
             raise NotByBlocksError(str(error)) from error
         # The trial ran only some of the experts.
         blocks = tuple(f"{block}." for block in route.blocks)
         experts = (key for key in inventory.entries if "expert" in key and key.startswith(blocks))
-        inventory.require(usage.read.union(usage.multiplied, experts))
+        inventory.require(route.read.union(self._weights.multiplied, experts))
         return route
 
     def _layers_of(self, block: str) -> dict[str, BlockLayer]:
         """Not those that the model reads in some other way than by a product."""
-        usage, entries = self._route.usage, self._weights.inventory.entries
+        bypassed = self._route.read - self._weights.multiplied
         keys = (
             f"{path}.{leaf}"
             for path, module in self._model.get_submodule(block).named_modules(prefix=block)
@@ -148,6 +148,6 @@ class BlockModel:
         return {
             layer.name: layer
             for key in keys
-            if key in entries and (key in usage.multiplied or key not in usage.read)
+            if key in self._weights.inventory.entries and key not in bypassed
             for layer in self._weights.layers_in(key)
         }

@@ -18,7 +18,7 @@ from lowcast.checkpoint._forward import architecture, calls, nested
 from lowcast.checkpoint._forward.layer import BlockLayer, Watcher
 from lowcast.checkpoint._forward.lazy import LazyWeight
 from lowcast.checkpoint._forward.outputs import logits_in
-from lowcast.checkpoint._forward.weights import Usage, Weights
+from lowcast.checkpoint._forward.weights import Weights
 
 # Marks other than a block's number: rows of an embedding, and what no replay can bring back.
 EMBEDDED, _LOST = -1, -2
@@ -35,13 +35,14 @@ class Route:
         needs: For each step, the blocks whose results it uses, and maybe `EMBEDDED`.
         head: The layer that gives the logits.
         outside: The layers that are in no block, by the step in which they run.
+        read: The model's tensors that it uses in some other way than by a product.
     """
 
     blocks: list[str]
     needs: list[Marks]
     head: BlockLayer | None
     outside: list[dict[str, BlockLayer]]
-    usage: Usage
+    read: set[str]
     hidden_size: int
 
 
@@ -134,14 +135,14 @@ class _Trial(Watcher):
         return copies
 
 
-def find_route(model: Any, weights: Weights, usage: Usage) -> Route:
+def find_route(model: Any, weights: Weights) -> Route:
     """Raises whatever the model's code does, or a ValueError if it cannot be run by blocks."""
     blocks = dict(architecture.possible_blocks(model))
     trial = _Trial(blocks)
     inputs = architecture.inputs_for(model, np.arange(3, 3 + _TOKENS)[None])
     with (
         torch.no_grad(),
-        weights.on_trial(usage),
+        weights.on_trial() as read,
         weights.watched_by(trial),
         calls.intercepted(blocks, trial.stand_in),
         trial.marker,
@@ -151,7 +152,9 @@ def find_route(model: Any, weights: Weights, usage: Usage) -> Route:
     if not trial.called:
         raise ValueError("text runs through no list of blocks")
     head = _head(model, weights, trial.outside[-1].values(), output)
-    return Route(trial.called, trial.needs, head, trial.outside, usage, trial.hidden_size)
+    if head is None and model.can_generate():
+        raise ValueError("its logits come from no product with a stored matrix")
+    return Route(trial.called, trial.needs, head, trial.outside, read, trial.hidden_size)
 
 
 def _head(

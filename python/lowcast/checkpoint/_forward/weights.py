@@ -4,7 +4,7 @@ import ctypes
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lowcast._models.conv1d import is_conv1d
 from lowcast._models.roles import WEIGHT
-from lowcast._torch_base.linear import is_linear
+from lowcast._torch_base.linear import has_own_forward, is_linear
 from lowcast.checkpoint._forward import architecture, nested
 from lowcast.checkpoint._forward.inventory import Inventory
 from lowcast.checkpoint._forward.layer import BlockLayer, Watcher
@@ -30,24 +30,17 @@ _NUMBERED_EXPERT = re.compile(r"\.experts\.\w*\d+\.")
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", int)
 
 
-@dataclass
-class Usage:
-    """The names of the model's tensors, by what a pass did with them."""
-
-    multiplied: set[str] = field(default_factory=set)
-    read: set[str] = field(default_factory=set)
-
-
 class Weights:
     """Owns every `LazyWeight` of a model.
 
     Attributes:
+        multiplied: The names of the model's tensors that have been in a product.
         skips_embeddings: Nothing depends on the rows that are looked up, so they may be 0.
     """
 
     def __init__(self, model: Any, source: Source, device: torch.device) -> None:
         self.inventory = Inventory(model, source)
-        self._trial: Usage | None = None
+        self._trial: set[str] | None = None
         self.skips_embeddings = False
         self._model = model
         self._device = device
@@ -55,6 +48,7 @@ class Weights:
         self._layers: dict[str, BlockLayer] = {}
         self._kept: dict[tuple[str, str], Tensor] = {}
         self._expert_bytes = 0
+        self.multiplied: set[str] = set()
         self._split_products: dict[str, tuple[Tensor, Tensor]] = {}
 
         architecture.work_out_tables(model, self.inventory.computed, device)
@@ -63,6 +57,9 @@ class Weights:
             architecture.put(model, name, lazy)
         for name, router in architecture.routers(model):
             router.register_forward_hook(partial(self._route, name))
+        for name, module in model.named_modules():
+            if is_linear(module) and has_own_forward(module):
+                module.register_forward_hook(partial(self._note_bypass, name + WEIGHT))
 
     @contextmanager
     def watched_by(self, watcher: Watcher) -> Iterator[None]:
@@ -74,11 +71,11 @@ class Weights:
             self._split_products.clear()
 
     @contextmanager
-    def on_trial(self, usage: Usage) -> Iterator[None]:
-        """Nothing is read, all values are 0, and each use is noted."""
-        self._trial = usage
+    def on_trial(self) -> Iterator[set[str]]:
+        """All weights are 0. It gives the names of those that would have been read."""
+        self._trial = set()
         try:
-            yield
+            yield self._trial
         finally:
             self._trial = None
 
@@ -104,9 +101,10 @@ class Weights:
 
     def values(self, name: str) -> Tensor:
         entry = self.inventory.entries[name]
-        if self._trial:
-            self._trial.read.add(name)
-            return torch.zeros((), dtype=entry.dtype, device=self._device).expand(entry.shape)
+        if self._trial is not None:
+            self._trial.add(name)
+            filler = int(not entry.dtype.is_floating_point)  # A whole number may be a divisor.
+            return torch.tensor(filler, dtype=entry.dtype, device=self._device).expand(entry.shape)
         if stored := self.inventory.unconverted(name):
             key, read = stored.name, partial(read_whole, stored, entry.dtype)
         else:
@@ -117,24 +115,23 @@ class Weights:
 
     def rows(self, name: str, rows: Tensor) -> Tensor:
         entry, stored = self.inventory.entries[name], self.inventory.unconverted(name)
-        if self._trial:
-            self._trial.read.add(name)
-        if self._trial or self.skips_embeddings:
+        if self._trial is not None:
+            self._trial.add(name)
+        if self._trial is not None or self.skips_embeddings:
             return torch.zeros(*rows.shape, entry.shape[1], dtype=entry.dtype, device=self._device)
         if stored is None:
             return self.values(name)[rows]
         return gather_rows(stored, rows, entry.dtype).to(self._device)
 
     def note_change(self, name: str) -> None:
-        if self._trial:
+        if self._trial is not None:
             raise ValueError(f"it changes its own weight {name}")
 
     def product(self, weight: LazyWeight, x: Tensor, bias: Tensor | None) -> Tensor | None:
         layout = self.inventory.layout(weight.key)
         if layout is None or layout.is_transposed != weight.is_swapped:
             return None
-        if self._trial:
-            self._trial.multiplied.add(weight.key)
+        self.multiplied.add(weight.key)
         if x.numel() == 0:
             return x.new_zeros(*x.shape[:-1], weight.shape[0])
         parts, outputs = layout.matrices[weight.expert or 0]
@@ -187,3 +184,8 @@ class Weights:
     def _route(self, name: str, _router: nn.Module, _inputs: Any, output: Any) -> Any:
         # The model may change it in place, and the watcher may have kept it.
         return nested.copy_of(self._watcher.route(name, output))
+
+    def _note_bypass(self, key: str, _module: nn.Module, inputs: Any, _output: Any) -> None:
+        if key in self.inventory.entries and key not in self.multiplied and inputs:
+            for layer in self.layers_in(key):
+                self._watcher.bypass(layer, inputs[0])

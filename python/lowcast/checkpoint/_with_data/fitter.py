@@ -14,7 +14,7 @@ from lowcast._files.model_folder import ModelFolder
 from lowcast.checkpoint._data.find import Data
 from lowcast.checkpoint._explain import needing_the_extra
 from lowcast.checkpoint._forward.model import BlockModel
-from lowcast.checkpoint._forward.pretrained import quiet_transformers
+from lowcast.checkpoint._forward.quiet import quiet_transformers
 from lowcast.checkpoint._forward.text import windows_for
 from lowcast.checkpoint._forward.windows import batches
 from lowcast.checkpoint._layers import PlannedLayer
