@@ -49,7 +49,7 @@ def intercepted(
     """The model's call of any of the blocks goes to `stand_in`, and past the block's hooks."""
 
     def forward(name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return stand_in(name, {**dict(enumerate(args)), **kwargs})
+        return stand_in(name, dict([*enumerate(args), *kwargs.items()]))
 
     for name, block in blocks.items():
         vars(block).update(dict.fromkeys(("forward", "_call_impl"), partial(forward, name)))

@@ -78,7 +78,7 @@ class LazyWeight(Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if _is_matrix(first) and first.expert is None and not first.is_swapped:
             if func is aten.embedding.default:
                 return first.owner.rows(first.key, args[1]).to(first.dtype)

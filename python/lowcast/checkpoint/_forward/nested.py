@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # An outline names its containers, and can bring back only the kinds that have been seen.
-_KINDS: dict[str, type] = {}
+_KINDS: dict[str, Any] = {}
 
 
 class UnstorableError(TypeError):
