@@ -287,6 +287,14 @@ def test_hidden_state_is_refused(saved, monkeypatch, change, cause):
         BlockModel(open_source(saved("llama")))
 
 
+def test_a_head_with_several_rows_for_a_token_is_refused(tmp_path):
+    sizes = {"vocab_size": 96, "hidden_size": 32, "decoder_ffn_dim": 32, "num_decoder_layers": 1}
+    config = transformers.ProphetNetConfig(**sizes)
+    transformers.ProphetNetForCausalLM(config).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="one row of logits for each token"):
+        BlockModel(open_source(tmp_path))
+
+
 def test_calibrate_runs_such_a_model_whole(saved, tmp_path, monkeypatch):
     def scales():
         report = checkpoint.calibrate(saved("llama"), text, output=None, length=30)

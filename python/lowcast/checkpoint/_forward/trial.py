@@ -90,11 +90,13 @@ class _Trial(Watcher):
         self.called: list[str] = []
         self.needs: list[Marks] = [frozenset()]
         self.outside: list[dict[str, BlockLayer]] = [{}]
+        self.input_rows: dict[str, torch.Size] = {}
         self.hidden_size = 0
 
     def product(self, layer: BlockLayer, x: Tensor) -> Tensor:
         if self.marker.block is None:
             self.outside[-1][layer.name] = layer
+            self.input_rows[layer.name] = x.shape[:-1]
             self.need(x)
         return x[..., :1] * x.new_zeros(layer.shape[0])
 
@@ -154,6 +156,8 @@ def find_route(model: Any, weights: Weights) -> Route:
     head = _head(model, weights, trial.outside[-1].values(), output)
     if head is None and model.can_generate():
         raise ValueError("its logits come from no product with a stored matrix")
+    if head and not trial.input_rows[head.name] == logits_in(output).shape[:-1] == (1, _TOKENS):
+        raise ValueError("its head does not give one row of logits for each token")
     return Route(trial.called, trial.needs, head, trial.outside, read, trial.hidden_size)
 
 
