@@ -117,7 +117,7 @@ def read_source(name: str, model: ModelFiles) -> Source:
         dropped_tensors=dropped,
         fetch=folder.fetch,
         files=folder.files,
-        stored=format and StoredModel(name, format, own_settings, decoded, tensors),
+        stored=StoredModel(name, format, own_settings, decoded, tensors) if format else None,
     )
 
 

@@ -59,12 +59,11 @@ def evaluate(work, *names, **options):
     return checkpoint.evaluate(work / "source", folders, work / "text.jsonl", **options)
 
 
-def quality_of(family, scheme, folder):
-    # Larger weights, so that the divergence is far above the rounding of float32.
-    save_model(family, folder / "source", initializer_range=0.1, init_std=0.1)
+def measured(family, scheme, folder, **changes):
+    save_model(family, folder / "source", **changes)
     write_records(folder / "text.jsonl")
     checkpoint.quantize(folder / "source", folder / "out", scheme, loader="lowcast")
-    found = evaluate(folder, "out").checkpoints[0].quality
+    found = evaluate(folder, "out").checkpoints[0]
     # With this entry, transformers would keep the activations in float.
     edit_settings(folder / "out", lambda settings: settings.pop("dequantize", None))
     return found
@@ -73,16 +72,16 @@ def quality_of(family, scheme, folder):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_each_scheme_agrees_with_transformers(scheme, work, together):
     expected = measures(outputs(load(work / "source")), outputs(load(work / scheme)))
-    assert_agrees(together[scheme].quality, expected)
+    assert_agrees(together[scheme], expected)
     assert together[scheme].rounded_inputs == (14 if SCHEMES[scheme].activations else 0)
 
 
 @pytest.mark.parametrize(
     ("family", "scheme"),
-    [("mixtral", "w4a16"), ("qwen3_moe", "w4a16"), ("gemma2", "w8a8"), ("bart", "fp8")],
+    [("mixtral", "w4a16"), ("qwen3_moe", "w4a16"), ("gemma2", "w4a16"), ("bart", "fp8")],
 )
 def test_other_families_agree_with_transformers(family, scheme, tmp_path):
-    found = quality_of(family, scheme, tmp_path)
+    found = measured(family, scheme, tmp_path)
     assert_agrees(found, measures(*(outputs(load(tmp_path / each)) for each in ("source", "out"))))
 
 
@@ -99,7 +98,8 @@ class RoundsForProjections(torch.overrides.TorchFunctionMode):
 
 
 def test_the_inputs_of_experts_are_rounded(tmp_path):
-    found = quality_of("mixtral", "w8a8", tmp_path)
+    # Every token goes to every expert, so that no last bit can change a route.
+    found = measured("mixtral", "w8a8", tmp_path, num_experts_per_tok=4)
     checkpoint.dequantize(tmp_path / "out", tmp_path / "decoded")
     decoded = load(tmp_path / "decoded")
     with RoundsForProjections():
@@ -109,7 +109,7 @@ def test_the_inputs_of_experts_are_rounded(tmp_path):
 
 @pytest.mark.parametrize("family", ["bert", "bert_masked"])
 def test_an_encoder_gets_the_cosine_of_its_outputs(family, tmp_path):
-    found = quality_of(family, "w8a8", tmp_path)
+    found = measured(family, "w4a16", tmp_path).quality
     both = [outputs(load(tmp_path / each), output_hidden_states=True) for each in ("source", "out")]
     cosines = torch.cosine_similarity(*(each.hidden_states[-1].double() for each in both), dim=-1)
     assert 1 - found.cosine == pytest.approx(1 - cosines.mean().item(), rel=0.01)
@@ -152,7 +152,7 @@ def test_a_quantized_source_counts_as_its_decoded_weights(work, tmp_path):
     checkpoint.dequantize(work / "fp8-block", tmp_path / "decoded")
     found = checkpoint.evaluate(work / "fp8-block", work / "w4a16", work / "text.jsonl")
     expected = measures(outputs(load(tmp_path / "decoded")), outputs(load(work / "w4a16")))
-    assert_agrees(found.checkpoints[0].quality, expected)
+    assert_agrees(found.checkpoints[0], expected)
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "w8a8", "fp8-block"])

@@ -58,7 +58,7 @@ def refusal(work, monkeypatch):
 
 
 def measured(work, folder):
-    return checkpoint.evaluate(work / "source", folder, work / "text.jsonl").checkpoints[0].quality
+    return checkpoint.evaluate(work / "source", folder, work / "text.jsonl").checkpoints[0]
 
 
 def check_against(work, folder, model):

@@ -164,7 +164,7 @@ def test_a_terminated_run_leaves_nothing(run, tmp_path, monkeypatch):
         signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(distances, "relative_errors", terminate)
+    monkeypatch.setattr(distances, "relative_error", terminate)
     handler = signal.getsignal(signal.SIGTERM)
     with pytest.raises(SystemExit, match="143"):
         run("w8a8", "--plot", "plot.png")

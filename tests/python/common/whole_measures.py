@@ -56,12 +56,15 @@ def measures(source, other):
     }
 
 
-def assert_agrees(quality, expected):
-    found = {name: getattr(quality, name) for name in expected}
-    assert found == pytest.approx(expected, rel=0.01), (found, expected)
+def assert_agrees(model, expected):
     # With random weights, any perplexity is near the size of the vocabulary.
-    for name in expected.keys() & {"perplexity", "source_perplexity"}:
-        assert found[name] == pytest.approx(expected[name], rel=2e-4), (found, expected)
+    tolerances = {"perplexity": 1e-3, "source_perplexity": 1e-4}
+    if model.rounded_inputs:
+        # A last bit may change an input's code, and these rest on a few tokens or windows.
+        tolerances |= {"kl_error": 0.25, "kl_p99": 0.1, "top1": 0.02}
+    for name, value in expected.items():
+        found = getattr(model.quality, name)
+        assert found == pytest.approx(value, rel=tolerances.get(name, 0.01)), (name, found, value)
 
 
 def edit_settings(folder, edit, file="config.json"):

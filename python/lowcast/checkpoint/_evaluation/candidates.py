@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -11,7 +10,7 @@ from lowcast import QuantizedTensor
 from lowcast.checkpoint._activations import InputRounding, rounding_of
 from lowcast.checkpoint._forward.block import BlockLayer, Watcher
 from lowcast.checkpoint._forward.model import BlockModel
-from lowcast.checkpoint._forward.rounding import round_input
+from lowcast.checkpoint._forward.rounding import dequantized, round_input
 from lowcast.checkpoint._layers import PlannedLayer
 from lowcast.checkpoint._methods.nearest import nearest
 from lowcast.checkpoint._streamed import FLOAT32
@@ -81,7 +80,7 @@ class _Replaced(_Rounded):
     def _multiply(self, layer: BlockLayer, x: Tensor) -> Tensor:
         if layer.name not in self._layers:
             return layer.multiply(x)
-        weight = torch.from_numpy(self._quantized(layer.name).dequantize())
+        weight = dequantized(self._quantized(layer.name))
         return functional.linear(x, weight.to(x), layer.bias)
 
     def _quantized(self, name: str) -> QuantizedTensor:

@@ -9,7 +9,7 @@ from lowcast.checkpoint._activations import InputRounding
 from lowcast.checkpoint._evaluation.report import ModelSize
 from lowcast.checkpoint._formats import SHARD_STEMS
 from lowcast.checkpoint._source import Source, read_source
-from lowcast.checkpoint._streamed import StreamedTensor
+from lowcast.checkpoint._streamed import FLOAT_DTYPES, StreamedTensor
 
 
 class Checkpoint:
@@ -71,4 +71,5 @@ def _additions(source: Source, original: Source) -> Iterator[StreamedTensor]:
 
 
 def _count(tensors: list[StreamedTensor]) -> int:
-    return sum(math.prod(tensor.shape) for tensor in tensors)
+    """Some files hold attention masks and positions, which are no weights."""
+    return sum(math.prod(tensor.shape) for tensor in tensors if tensor.dtype in FLOAT_DTYPES)

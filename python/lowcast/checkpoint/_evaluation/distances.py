@@ -14,10 +14,10 @@ _CHUNK_ELEMENTS = 1 << 18
 _NEGLIGIBLE = 1e-30
 
 
-def relative_errors(source: Tensor, other: Tensor) -> Array:
-    """Token by token, since a few have states so large that they would decide a common ratio."""
+def relative_error(source: Tensor, other: Tensor) -> float:
+    """The mean of each token's, since a few states are so large that they would decide a sum."""
     length = source.float().norm(dim=-1).clamp_(min=torch.finfo(torch.float32).tiny)
-    return _flat((other - source).float().norm(dim=-1) / length)
+    return float(((other - source).float().norm(dim=-1) / length).mean())
 
 
 def cosines(source: Tensor, other: Tensor) -> Array:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lowcast.checkpoint._evaluation import distances
 from lowcast.checkpoint._evaluation.candidates import Candidate
@@ -23,7 +24,7 @@ from lowcast.checkpoint._progress import OnProgress, start_progress
 from lowcast.checkpoint._streamed import Array
 
 # For the activations of all the models together. The rest go to disk.
-STORE_BUDGET = 128 << 20
+STORE_BUDGET = 64 << 20
 
 
 def measure(
@@ -58,6 +59,25 @@ def measure(
         return [other.quality(exact) for other in others]
 
 
+class _Series:
+    """A number for each token, at most.
+
+    It is one array from the start: a small one for each batch would pin the freed memory between.
+    """
+
+    def __init__(self, batches: Sequence[Array], dtype: type = np.float32) -> None:
+        self._values: Array = np.empty(sum(batch.size for batch in batches), dtype)
+        self._count = 0
+
+    @property
+    def values(self) -> Array:
+        return self._values[: self._count]
+
+    def extend(self, values: Array) -> None:
+        self._values[self._count : self._count + len(values)] = values
+        self._count += len(values)
+
+
 class _Pass:
     """One model on its way through the text, and what is known of it so far."""
 
@@ -66,47 +86,52 @@ class _Pass:
         self.stream = self.model.start(batches, store, self._new_watcher())
         self.nan_tokens = 0
         self._block_errors: list[float] = []
-        self._predictions: list[Predictions] = []
-        self._cosines: list[Array] = []
+        self._predictions = [_Series(batches) for _ in Predictions._fields]
+        self._cosines = _Series(batches, np.float64)
 
     def advance(self, index: int) -> None:
         with self.model.block(index) as block:
             block.advance(self.stream, self._new_watcher())
 
     def note_block_error(self, exact: "_Pass") -> None:
-        errors = np.concatenate(self._of_hidden_states(distances.relative_errors, exact))
-        self._block_errors.append(float(errors.mean(dtype=np.float64)))
+        errors = [distances.relative_error(*states) for states in self._hidden_states(exact)]
+        sizes = [batch.size for batch in self.stream.batches]
+        self._block_errors.append(float(np.average(errors, weights=sizes)))
 
     def outputs(self, batch: int) -> Iterator[Outputs]:
         return self.model.outputs(self.stream, batch, self._new_watcher())
 
     def note_outputs(self, exact: Outputs, own: Outputs) -> None:
         if self.model.is_encoder:
-            self._cosines.append(distances.cosines(exact.values, own.values))
+            self._cosines.extend(distances.cosines(exact.values, own.values))
         else:
             found = distances.compare_logits(exact.values, own.values, exact.targets)
-            self._predictions.append(found)
+            for series, values in zip(self._predictions, found, strict=True):
+                series.extend(values)
 
     def quality(self, exact: "_Pass") -> Quality:
         lengths = [len(window) for batch in self.stream.batches for window in batch]
         if self.model.is_encoder:
-            result = with_cosines(Quality(sum(lengths)), np.concatenate(self._cosines), lengths)
+            result = with_cosines(Quality(sum(lengths)), self._cosines.values, lengths)
         else:
-            joined = Predictions(*map(np.concatenate, zip(*self._predictions, strict=True)))
+            joined = Predictions(*(series.values for series in self._predictions))
             result = of_predictions(joined, lengths)
             # A model that predicts no next token fills gaps, and is mostly used as an encoder.
             if result.source_perplexity is None and max(lengths) > 1:
-                cosines = np.concatenate(self._of_hidden_states(distances.cosines, exact))
-                result = with_cosines(result, cosines, lengths)
+                result = with_cosines(result, self._last_block_cosines(exact), lengths)
         return replace(
             result, source_nan_tokens=exact.nan_tokens, block_errors=tuple(self._block_errors)
         )
 
-    def _of_hidden_states(
-        self, distance: Callable[[torch.Tensor, torch.Tensor], Array], exact: "_Pass"
-    ) -> list[Array]:
-        batches = range(len(self.stream))
-        return [distance(exact.stream.hidden(each), self.stream.hidden(each)) for each in batches]
+    def _hidden_states(self, exact: "_Pass") -> Iterator[tuple[Tensor, Tensor]]:
+        for batch in range(len(self.stream)):
+            yield exact.stream.hidden(batch), self.stream.hidden(batch)
+
+    def _last_block_cosines(self, exact: "_Pass") -> Array:
+        """A model that pads its input within has more states than tokens."""
+        for batch, states in zip(self.stream.batches, self._hidden_states(exact), strict=True):
+            self._cosines.extend(distances.cosines(*(x[:, : batch.shape[1]] for x in states)))
+        return self._cosines.values
 
 
 def _compare_outputs(exact: _Pass, others: Sequence[_Pass], advance: Callable[[int], None]) -> None:

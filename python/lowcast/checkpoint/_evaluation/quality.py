@@ -77,7 +77,7 @@ def of_predictions(predictions: Predictions, lengths: Sequence[int]) -> Quality:
         kl=mean,
         kl_error=error,
         kl_p99=p99,
-        top1=math.nan if nan_tokens else float(agrees.mean()),
+        top1=math.nan if nan_tokens else float(agrees.mean(dtype=np.float64)),
         perplexity=math.nan if nan_tokens else _perplexity(loss),
         source_perplexity=_perplexity(source_loss),
     )

@@ -38,6 +38,13 @@ def round_input(rounding: InputRounding | None, x: Tensor) -> Tensor:
     return rounded.reshape(len(rows), -1)[:, :columns].reshape(x.shape).to(x.dtype)
 
 
+def dequantized(codes: lowcast.QuantizedTensor) -> Tensor:
+    """In torch's own memory, since the last bits of a product may depend on its alignment."""
+    values = torch.empty(codes.shape, dtype=torch.float32)
+    codes.dequantize(out=values.numpy())
+    return values
+
+
 def _scales(rounding: InputRounding, groups: Tensor) -> tuple[Tensor, Tensor | None]:
     """A column of scales, and one of offsets if there are any."""
     if rounding.scale is not None:
@@ -60,7 +67,7 @@ def _by_lowcast(
     codes = lowcast.quantize(
         groups.numpy(), rounding.format, scale.numpy().ravel(), zero_point, axis=0
     )
-    return torch.from_numpy(codes.dequantize())
+    return dequantized(codes)
 
 
 def _by_torch(
