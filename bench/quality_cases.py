@@ -81,7 +81,8 @@ def _quality_and_cost(found: dict[str, Any], made: Made) -> Row:
 
 
 def _kl(found: dict[str, Any]) -> str:
-    return f"{found['kl']:.4f} ± {found['kl_error']:.4f}"
+    digits = 5 if found["kl"] < 0.01 else 4
+    return f"{found['kl']:.{digits}f} ± {found['kl_error']:.{digits}f}"
 
 
 def _megabytes(found: dict[str, Any]) -> str:
