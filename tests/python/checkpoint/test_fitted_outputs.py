@@ -15,6 +15,8 @@ from text_models import save_model
 
 STATIC = "w8a8-static"
 SIZES = {"llama": {"hidden_size": 128, "head_dim": 64, "num_hidden_layers": 2}}
+SIZES |= {name: {"num_hidden_layers": 1} for name in ("qwen3_moe", "mixtral")}
+SIZES |= {"jamba": {"num_hidden_layers": 2}, "t5": {"num_layers": 1}}
 OTHER_TOKENS = torch.from_numpy(narrow_tokens((8, 64), seed=1)).index_fill(1, torch.tensor(0), 1)
 
 
@@ -95,7 +97,7 @@ def test_static_scales_come_from_the_same_run(saved, convert, tmp_path):
     report = convert(source, STATIC)
     assert {layer.scheme for layer in report.layers} == {STATIC}
     quantize(source, tmp_path / "per-token", "w8a8")
-    assert distance(model, tmp_path / "fitted") < 5 * distance(model, tmp_path / "per-token")
+    assert distance(model, tmp_path / "fitted") < 2 * distance(model, tmp_path / "per-token")
     tensors = read_tensors(tmp_path / "fitted")
     q, v, o = (tensors[f"model.layers.1.self_attn.{x}_proj.input_scale"] for x in "qvo")
     assert q == v != o

@@ -1,7 +1,6 @@
 """A conversion with data loses no finished block, and trusts no state but its own."""
 
 import errno
-import json
 import os
 import shutil
 import stat
@@ -44,8 +43,19 @@ def interrupt(stage, block):
         quantize("source", "out", **OPTIONS, on_block=stop)
 
 
-def resumed_blocks(**changes):
-    return quantize("source", "out", **OPTIONS | changes).fitting.resumed_blocks
+def resumed_blocks():
+    return quantize("source", "out", **OPTIONS).fitting.resumed_blocks
+
+
+def first_block(**changes):
+    """Where a run would start. It goes no further."""
+
+    def stop(stage, done, total):
+        raise KeyboardInterrupt(done)
+
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        quantize("source", "out", **OPTIONS | changes, on_block=stop)
+    return stopped.value.args[0]
 
 
 def assert_resumes(count):
@@ -54,39 +64,40 @@ def assert_resumes(count):
     assert not STATE.parent.exists()
 
 
-# Each conversion but the first is a fork, so that torch is imported once.
+# The kill comes at the first flush after a file appears. The numbers are the blocks then finished.
+KILL_POINTS = {
+    "fitting/block-0/layers.safetensors": 0,
+    "fitting/streams-2/seal": 1,
+    "fitting/block-1/seal": 2,
+    "fitting/held-out": 3,
+    "output/model.safetensors": 3,
+}
+# Each conversion that is killed is a fork, so that torch is imported once.
 KILLS = f"""
-import json, os, signal
+import os, signal
 from lowcast.checkpoint import quantize
 
-def convert(name, last_flush=None):
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    flushes, fsync = [], os.fsync
-
-    def flush(descriptor):
-        flushes.append(descriptor)
-        if len(flushes) == last_flush:
-            os.kill(os.getpid(), signal.SIGKILL)
-        fsync(descriptor)
-
-    os.fsync = flush
-    try:
-        os._exit(quantize("source", name, **{OPTIONS}).fitting.resumed_blocks)
-    finally:
-        os._exit(99)
+def flush_or_die(descriptor, real=os.fsync):
+    if os.path.exists(f"{{name}}.lowcast-partial/{{point}}"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    real(descriptor)
 
 quantize("source", "whole", **{OPTIONS})
-resumed = []
-while convert(name := f"out-{{len(resumed)}}", 3 + 7 * len(resumed)) == -signal.SIGKILL:
-    resumed.append(convert(name) if not os.path.exists(name) else 3)
-print(json.dumps(resumed))
+for number, point in enumerate({KILL_POINTS}):
+    name = f"out-{{number}}"
+    if not os.fork():
+        os.fsync = flush_or_die
+        quantize("source", name, **{OPTIONS})
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGKILL
+    print(quantize("source", name, **{OPTIONS}).fitting.resumed_blocks)
 """
 
 
 def test_after_a_kill_at_any_point_it_goes_on_and_gives_the_same_bytes():
-    resumed = json.loads(output_of(KILLS, OMP_NUM_THREADS="1", LOWCAST_NUM_THREADS="1"))
-    assert (resumed, set(resumed)) == (sorted(resumed), {0, 1, 2, 3})
+    no_threads = {"OMP_NUM_THREADS": "1", "LOWCAST_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    resumed = output_of(KILLS, **no_threads).split()
+    assert list(map(int, resumed)) == list(KILL_POINTS.values())
     for number in range(len(resumed)):
         assert contents(Path(f"out-{number}")) == contents(Path("whole"))
 
@@ -155,23 +166,22 @@ def test_a_torn_state_is_made_again(damage):
 
 @pytest.mark.parametrize("change", [{"length": 32}, {"format": "ascend"}, {"ignore": "o_proj"}])
 def test_other_options_start_again(change):
-    interrupt("fitting", 2)
-    assert resumed_blocks(**change) == 0
+    interrupt("fitting", 1)
+    assert first_block(**change) == 0
 
 
 def test_other_text_or_other_weights_start_again():
-    interrupt("fitting", 2)
+    interrupt("fitting", 1)
     write_narrow_text(Path("text.txt"), 400, seed=1)
-    assert resumed_blocks() == 0
-    shutil.rmtree("out")
-    interrupt("fitting", 2)
+    assert first_block() == 0
+    interrupt("fitting", 1)
     Path("source/model.safetensors").touch()
-    assert resumed_blocks() == 0
+    assert first_block() == 0
 
 
 def test_the_same_text_under_another_name_goes_on():
     interrupt("fitting", 2)
-    assert resumed_blocks(data=Path("text.txt").rename("moved.txt")) == 2
+    assert first_block(data=Path("text.txt").rename("moved.txt")) == 2
 
 
 def test_a_shard_that_was_written_without_data_is_not_taken(monkeypatch):

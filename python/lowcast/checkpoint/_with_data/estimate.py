@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lowcast.checkpoint._fitting.block import MEMO_BUDGET, SUMS_BUDGET
+from lowcast.checkpoint._forward.layer import BlockLayer
+from lowcast.checkpoint._forward.weights import EXPERT_BUDGET
+
 # The two streams' activations stay in memory up to this, and the rest go to disk.
 STORE_BUDGET = 256 << 20
 
@@ -17,8 +21,7 @@ _BATCH_COPIES = 8
 
 @dataclass(frozen=True)
 class Workload:
-    # For each block, the rows and columns of its matrices.
-    blocks: Sequence[Sequence[tuple[int, int]]]
+    blocks: Sequence[Sequence[BlockLayer]]
     hidden_size: int
     tokens: int
     batch_tokens: int
@@ -42,8 +45,16 @@ class Workload:
     def _streams_bytes(self) -> int:
         return 2 * self.tokens * self.hidden_size * _FLOAT
 
-    def _block_bytes(self, shapes: Sequence[tuple[int, int]]) -> int:
-        weights = sum(n * k for n, k in shapes)
+    def _block_bytes(self, layers: Sequence[BlockLayer]) -> int:
+        dense = [layer.shape for layer in layers if not layer.is_expert]
+        experts = [layer.shape for layer in layers if layer.is_expert]
+        shapes = dense + experts
+        # A dense layer is held as the source has it and as it is quantized.
+        weights = 2 * _FLOAT * sum(n * k for n, k in dense)
+        weights += min(_FLOAT * sum(n * k for n, k in experts), EXPERT_BUDGET)
+        codes = self.quantized_bytes // len(self.blocks)
+        outputs = 2 * min(_FLOAT * self.tokens * sum(n for n, _ in dense), MEMO_BUDGET)
+        sums = min(_FLOAT * sum(k * k for _, k in experts), SUMS_BUDGET)
         solver = max((_SQUARES * k * k + _WEIGHT_COPIES * n * k for n, k in shapes), default=0)
         batch = _BATCH_COPIES * self.batch_tokens * max(map(max, shapes), default=0)
-        return _FLOAT * (weights + solver + batch)
+        return weights + codes + outputs + sums + _FLOAT * (solver + batch)

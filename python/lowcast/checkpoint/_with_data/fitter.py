@@ -143,7 +143,7 @@ def _workload(model: BlockModel, plan: Plan, text: Split) -> Workload:
     layers, report = model.layers, plan.report
     return Workload(
         blocks=[
-            [layers[name].shape for name in model.layer_names(index)]
+            [layers[name] for name in model.layer_names(index)]
             for index in range(model.block_count)
         ],
         hidden_size=model.hidden_size,
