@@ -102,7 +102,8 @@ def quantize(
     def make_plan(source: Source, fitted: Fitted | None = None) -> Plan:
         return plan_quantize(source, os.fspath(dst), options, fitted)
 
-    fitter = text and _fitter(text, options.writer.input_offset, destination, make_plan, on_block)
+    with_offset = options.writer.input_offset
+    fitter = _fitter(text, with_offset, destination, make_plan, on_block) if text else None
     conversion = Conversion(
         src=os.fspath(src),
         revision=revision,
