@@ -27,12 +27,13 @@ class Stream:
     Attributes:
         batches: The tokens, as `[B, T]` arrays.
         position: The number of the block before which it stands.
+        store: Where its tensors are.
     """
 
     def __init__(self, batches: Sequence[Array], store: Store, device: torch.device) -> None:
         self.batches = batches
         self.position = 0
-        self._store = store
+        self.store = store
         self._device = device
         self._identity = object()
         # Of a result that is no longer held, the outline is enough to make a stand-in.
@@ -50,10 +51,10 @@ class Stream:
         slot = NEXT if NEXT in self._held[batch] else self.position - 1
         specs = nested.specs_of(self._outlines[batch][slot])
         first = next(number for number, (dtype, _) in enumerate(specs) if dtype.is_floating_point)
-        return self._store.get(self._key(batch, slot, first)).to(self._device)
+        return self.store.get(self._key(batch, slot, first)).to(self._device)
 
     def copy(self) -> "Stream":
-        other = Stream(self.batches, self._store, self._device)
+        other = Stream(self.batches, self.store, self._device)
         other.position = self.position
         for batch, held in enumerate(self._held):
             other._outlines[batch] = dict(self._outlines[batch])
@@ -71,10 +72,10 @@ class Stream:
         self._outlines[batch][slot], tensors = nested.pack(value)
         self._held[batch].add(slot)
         for number, tensor in enumerate(tensors):
-            self._store.put(self._key(batch, slot, number), tensor)
+            self.store.put(self._key(batch, slot, number), tensor)
 
     def get(self, batch: int, slot: int) -> Any:
-        tensors = [self._store.get(key).to(self._device) for key in self._keys(batch, slot)]
+        tensors = [self.store.get(key).to(self._device) for key in self._keys(batch, slot)]
         return nested.unpack(self._outlines[batch][slot], tensors)
 
     def outline(self, batch: int, slot: int) -> str:
@@ -83,7 +84,7 @@ class Stream:
     def keep_only(self, batch: int, slots: Collection[int]) -> None:
         for slot in self._held[batch].difference(slots):
             for key in self._keys(batch, slot):
-                self._store.discard(key)
+                self.store.discard(key)
             self._held[batch].remove(slot)
 
     def save(self, folder: Path) -> None:
@@ -105,7 +106,7 @@ class Stream:
         metadata = {"state": json.dumps(state, separators=(",", ":"))}
         with safetensors.write_in_pieces(Path(folder, _FILE), specs, metadata) as writer:
             for name in specs:
-                tensor = self._store.get(self._key(*map(int, name.split("."))))
+                tensor = self.store.get(self._key(*map(int, name.split("."))))
                 writer.write(name, 0, bytes_of(tensor))
 
     def load(self, folder: Path) -> None:
@@ -121,7 +122,7 @@ class Stream:
             dtype, shape = nested.specs_of(self._outlines[batch][slot])[number]
             tensor = torch.empty(shape, dtype=dtype)
             bytes_of(tensor)[:] = stored.read()
-            self._store.put(self._key(batch, slot, number), tensor)
+            self.store.put(self._key(batch, slot, number), tensor)
 
     def _keys(self, batch: int, slot: int) -> list[tuple[object, ...]]:
         count = len(nested.specs_of(self._outlines[batch][slot]))

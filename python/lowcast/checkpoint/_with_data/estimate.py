@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowcast.checkpoint._fitting.block import MEMO_BUDGET, SUMS_BUDGET
+from lowcast.checkpoint._fitting.block import SUMS_BUDGET
 from lowcast.checkpoint._forward.layer import BlockLayer
 from lowcast.checkpoint._forward.weights import EXPERT_BUDGET
 
@@ -53,8 +53,7 @@ class Workload:
         weights = 2 * _FLOAT * sum(n * k for n, k in dense)
         weights += min(_FLOAT * sum(n * k for n, k in experts), EXPERT_BUDGET)
         codes = self.quantized_bytes // len(self.blocks)
-        outputs = 2 * min(_FLOAT * self.tokens * sum(n for n, _ in dense), MEMO_BUDGET)
         sums = min(_FLOAT * sum(k * k for _, k in experts), SUMS_BUDGET)
         solver = max((_SQUARES * k * k + _WEIGHT_COPIES * n * k for n, k in shapes), default=0)
         batch = _BATCH_COPIES * self.batch_tokens * max(map(max, shapes), default=0)
-        return weights + codes + outputs + sums + _FLOAT * (solver + batch)
+        return weights + codes + sums + _FLOAT * (solver + batch)

@@ -1,0 +1,1 @@
+"""Runs a block on text, and gathers what the calibrated method needs. It imports torch."""

@@ -1,0 +1,84 @@
+"""How much an error in each output of a layer would change the attention that it feeds.
+
+Most tokens' keys and values are hardly looked at, and a few by every query. Random signs are sent
+back from the attention's result, and what arrives at a layer has the covariance of that change.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from lowcast.checkpoint._fitting.stages import Stage
+from lowcast.checkpoint._fitting.sums import Gram, row_norms
+from lowcast.checkpoint._forward.block import BlockLayer
+
+# The covariance of a layer with more outputs would cost more than all else of its block.
+MOST_COUPLED_ROWS = 8192
+
+
+class Sensitivity:
+    """Follows the layers of a pass with autograd, from their outputs to their outlet.
+
+    Attributes:
+        couplings: By the layers' names, the sum over tokens of each gradient's outer product.
+    """
+
+    def __init__(self, stages: Iterable[Stage]) -> None:
+        self._stages = [stage for stage in stages if stage.outlet]
+        self._traced = {layer.name for stage in self._stages for layer in stage.layers}
+        self.outlets = {stage.outlet for stage in self._stages}
+        self._outputs: dict[str, Tensor] = {}
+        self._sizes: dict[str, Tensor] = {}
+        self.couplings: dict[str, Gram] = {}
+
+    def trace(self, layer: BlockLayer, output: Tensor) -> Tensor:
+        """Turns autograd on, until `weigh`, if the layer feeds an attention."""
+        if layer.name not in self._traced:
+            return output
+        torch.set_grad_enabled(True)
+        self._outputs[layer.name] = output.requires_grad_()
+        return output.clone()  # The model may change it in place.
+
+    def weigh(
+        self, outlet: BlockLayer, x: Tensor, hidden: Tensor, seed: int
+    ) -> dict[Stage, Tensor]:
+        """For each stage that led to the outlet's input `x`, a column of weights for its tokens."""
+        torch.set_grad_enabled(False)
+        outputs, self._outputs = self._outputs, {}
+        if not (outputs and x.requires_grad):
+            return {}
+        shape = x.numel() // x.shape[-1], outlet.shape[0]
+        signs = torch.randint(2, shape, generator=torch.Generator().manual_seed(seed)).to(x) - 0.5
+        if hidden.numel() == signs.numel():
+            signs /= row_norms(hidden.reshape(shape))  # The next norm divides by about this.
+        try:
+            found = torch.autograd.grad(
+                x, list(outputs.values()), (signs @ outlet.weight).view_as(x), allow_unused=True
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # The model's code works in place, so its tokens count alike.
+            return {}
+        gradients = {
+            name: each.reshape(-1, each.shape[-1])
+            for name, each in zip(outputs, found, strict=True)
+            if each is not None and each.sum().isfinite()
+        }
+        return {
+            stage: sum(self._energy(each, gradients[each.name]) for each in stage.layers) ** 0.25
+            for stage in self._stages
+            if all(layer.name in gradients for layer in stage.layers)
+        }
+
+    def _energy(self, layer: BlockLayer, gradient: Tensor) -> Tensor:
+        """What each token would lose by errors in proportion to the layer's weights."""
+        norms = row_norms(gradient)
+        if layer.shape[0] <= MOST_COUPLED_ROWS:
+            if layer.name not in self.couplings:
+                self.couplings[layer.name] = Gram(layer.shape[0], gradient.device)
+            # A few tokens would decide everything, and they are not those of other text.
+            self.couplings[layer.name].add(gradient * norms.rsqrt())
+        if layer.name not in self._sizes:
+            self._sizes[layer.name] = layer.weight.square().mean()
+        return norms.square() * self._sizes[layer.name]

@@ -1,0 +1,88 @@
+"""Chooses the codes with which a layer's outputs come nearest to the float model's.
+
+docs/internals/fitting.md has the method, and the reasons for these numbers.
+"""
+
+import math
+
+import numpy as np
+
+import lowcast
+from lowcast._ops.gptq_quant import quantize_factored
+from lowcast._ops.hessian import FactoredHessian
+from lowcast.checkpoint._layers import PlannedLayer
+from lowcast.checkpoint._streamed import Array
+
+KNOBS = {}
+# A layer that had fewer is rounded as without data.
+LEAST_TOKENS = 32
+
+# The share of the earlier layers' errors that a layer tries to make up for.
+_CORRECTION = 0.8
+# With as many tokens as columns, H's diagonal gets these shares of its median and of itself added.
+_MEDIAN_DAMPING, _OWN_DAMPING = 0.9, 0.3
+_LEAST_DAMPING = 1e-4
+_COUPLING_DAMPING = 0.1
+# Rows that are rounded together fill the solver's vectors, but cannot make up for each other.
+_LEAST_BAND, _MOST_BANDS = 32, 32
+
+
+def factor_inputs(layer: PlannedLayer, hessian: Array, tokens: int) -> FactoredHessian:
+    """Damps H in place, by as much as chance may have shaped it."""
+    diagonal, scheme = hessian.diagonal(), layer.scheme
+    if not np.isfinite(diagonal).all():
+        raise ValueError(f"the text gives {layer.module} inputs that are NaN or Inf")
+    noise = math.sqrt(len(hessian) / tokens) * KNOBS.get("damp", 1)
+    added = noise * (_MEDIAN_DAMPING * np.median(diagonal) + _OWN_DAMPING * diagonal)
+    np.fill_diagonal(hessian, diagonal + added)
+    group = scheme.block_columns if scheme.bits < 8 else None
+    return FactoredHessian(hessian, _LEAST_DAMPING, group)
+
+
+def calibrated(
+    layer: PlannedLayer,
+    weight: Array,
+    inputs: FactoredHessian,
+    cross: Array,
+    coupling: Array | None,
+) -> lowcast.QuantizedTensor:
+    """Args:
+    cross: MᵀZ, where M is what the layer's outputs miss of the float model's.
+    coupling: The Hessian of the loss in the layer's outputs, if they do not count alike.
+    """
+    aim = inputs.solve(cross)
+    aim *= KNOBS.get("c", _CORRECTION)
+    aim += weight
+    if coupling is None or layer.scheme.block_rows > 1 or not KNOBS.get("G", 1):
+        return _round(layer, aim, inputs)
+    return _round_coupled(layer, aim, inputs, FactoredHessian(coupling, _COUPLING_DAMPING))
+
+
+def _round_coupled(
+    layer: PlannedLayer, aim: Array, inputs: FactoredHessian, outputs: FactoredHessian
+) -> lowcast.QuantizedTensor:
+    """Each band of rows makes up for the errors of those before it, as columns do in GPTQ."""
+    aim = aim[outputs.order]
+    errors, bands = np.empty_like(aim), []
+    step = max(_LEAST_BAND, len(aim) // _MOST_BANDS)
+    for start in range(0, len(aim), step):
+        at = slice(start, min(start + step, len(aim)))
+        shift = np.linalg.inv(np.tril(outputs.factor(at))) @ outputs.carried(at, errors)
+        bands.append(_round(layer, aim[at] + shift, inputs))
+        errors[at] = aim[at] - bands[-1].dequantize()
+    back = np.argsort(outputs.order)
+    codes = np.concatenate([band.codes for band in bands])[back]
+    scale = np.concatenate([band.scale for band in bands])[back]
+    return lowcast.QuantizedTensor(codes, layer.scheme.format, scale, block=bands[0].block)
+
+
+def _round(layer: PlannedLayer, rows: Array, inputs: FactoredHessian) -> lowcast.QuantizedTensor:
+    scheme = layer.scheme
+    return quantize_factored(
+        rows,
+        inputs,
+        scheme.format,
+        (scheme.block_rows, scheme.block_columns or rows.shape[1]),
+        scale_dtype=layer.dtype,
+        microscaling=scheme.microscaling,
+    )
