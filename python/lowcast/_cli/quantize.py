@@ -13,7 +13,7 @@ from lowcast.checkpoint._schemes import SCHEMES, STATIC_SCHEMES
 
 SUMMARY = "quantize a checkpoint for transformers, vLLM or vllm-ascend"
 
-_DATA_OPTIONS = ("data", "field", "subset", "split", "tokens", "length", "device")
+_DATA_OPTIONS = ("data", "field", "subset", "split", "tokens", "length", "device", "rescale")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,6 +70,12 @@ def _add_data_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"fit on no more of the text than this (default: {DEFAULT_TOKENS})",
     )
     add("--device", metavar="D", help="to run the blocks on, such as cuda (default: cpu)")
+    add(
+        "--no-rescale",
+        dest="rescale",
+        action="store_false",
+        help="keep each weight at its own size, so that adapters made for SRC still fit",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

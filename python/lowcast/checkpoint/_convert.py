@@ -37,6 +37,7 @@ def quantize(
     tokens: int | None = None,
     length: int | None = None,
     device: str | None = None,
+    rescale: bool = True,
     loader: str | None = None,
     revision: str | None = None,
     copy: str | Iterable[str] = (),
@@ -67,6 +68,8 @@ def quantize(
         tokens: The most that are fitted on, from the start of the data. The default is 32,768.
         length: The tokens in one input. The default is 512, or the model's limit if that is less.
         device: Where the blocks run, such as ``cuda``. The default is ``cpu``.
+        rescale: With ``data``, move sizes between a layer's columns and the norm or the layer
+            that feeds it. That gives a better model, but adapters for ``src`` no longer fit it.
         loader: The program that will load the output: ``transformers``, ``vllm``, ``vllm-ascend``
             or ``lowcast``. An output that it would run wrongly with no error is refused. By
             default, both transformers and vLLM count, or vllm-ascend for the format ``ascend``.
@@ -81,7 +84,14 @@ def quantize(
             the blocks that are done, and their total.
     """
     text = read_data_options(
-        data, field=field, subset=subset, split=split, tokens=tokens, length=length, device=device
+        data,
+        field=field,
+        subset=subset,
+        split=split,
+        tokens=tokens,
+        length=length,
+        device=device,
+        rescale=None if rescale else False,
     )
     options = read_options(scheme, format, group_size, ignore, loader, calibration, text)
     patterns = one_or_many(copy)
@@ -97,6 +107,7 @@ def quantize(
         copy=patterns,
         **{"for": options.loader},
     )
+    flags += [] if rescale else ["--no-rescale"]
     destination = Destination(os.fspath(dst), force)
 
     def make_plan(source: Source, fitted: Fitted | None = None) -> Plan:

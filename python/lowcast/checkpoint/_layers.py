@@ -7,7 +7,7 @@ import lowcast
 from lowcast._files.activation_scales import InputScales
 from lowcast._models.roles import WEIGHT, Rule
 from lowcast.checkpoint._schemes import Scheme
-from lowcast.checkpoint._streamed import DType, StreamedTensor
+from lowcast.checkpoint._streamed import Array, DType, StreamedTensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,10 +32,19 @@ class FittedLayer:
     quantized: lowcast.QuantizedTensor
     # Those that reached it.
     tokens: int
-    # It is rounded as without data, since it had too few tokens or gained nothing from them.
+    # It is rounded as without data, since it had too few tokens.
     is_nearest: bool = False
     # Present if the planned scheme is static. With `per_token`, it was fitted for that rounding.
     input_scales: InputScales | None = None
+    # Its columns are multiplied by factors, and what feeds it is divided by them.
+    is_rescaled: bool = False
+
+
+@dataclass(frozen=True)
+class FittedBlock:
+    layers: Mapping[str, FittedLayer]
+    # The norms' weights and the biases that make up for rescaled columns, by their names.
+    vectors: Mapping[str, Array]
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,11 @@ _NOT_COUNTED = (EMBEDDING.text, VECTOR.text, NOT_A_MATRIX.text, roles.HEAD.reaso
 _CAUSES_NAMED = 3
 _LAYERS_NAMED = 8
 
+RESCALED = (
+    "Its norms and layers are rescaled against each other, so an adapter (LoRA) that was made for "
+    "the original does not fit it. With --no-rescale, it would."
+)
+
 
 def quantized_share(selection: Selection) -> tuple[float, str | None]:
     """The share of the linear weights that is quantized, and a note if that is low."""
@@ -88,24 +93,20 @@ def of_quantizing(source: Source, options: Options, model: PlannedModel) -> Iter
 
 def of_fitting(layers: Sequence[Layer]) -> Iterator[str]:
     most = max(layer.tokens or 0 for layer in layers)
-    outside, unreached, scarce, no_gain = [], [], [], []
+    outside, unreached, scarce = [], [], []
     for layer in layers:
         if layer.tokens is None:
             outside.append(layer.name)
         elif layer.tokens == 0:
             unreached.append(layer.name)
-        elif layer.tokens < min(layer.shape[1], most):
+        elif layer.tokens < min(layer.shape[1], most) or not layer.fitted:
             scarce.append(layer.name)
-        elif not layer.fitted:
-            no_gain.append(layer.name)
     if outside:
         yield _listed("In no block, or shared by several, {} got plain rounding", outside)
     if unreached:
         yield _listed("No token reached {}, rounded as without data", unreached)
     if scarce:
         yield _listed("Few tokens reached {}, so more data would help there", scarce)
-    if no_gain:
-        yield _listed("The data did not improve {}, rounded as without it", no_gain)
     yield "Fitting lowers the weights' SQNR by design, so that figure does not judge this model."
 
 

@@ -31,6 +31,7 @@ class DataOptions:
     tokens: int = DEFAULT_TOKENS
     length: int | None = None
     device: str = "cpu"
+    rescale: bool = True
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,8 @@ def read_data_options(data: AnyPath | None, **settings: Any) -> DataOptions | No
     given = {name: value for name, value in settings.items() if value is not None}
     if data is None:
         if given:
-            raise ValueError(f"--{next(iter(given))} has no use without --data")
+            option = next(iter(given)).replace("rescale", "no-rescale")
+            raise ValueError(f"--{option} has no use without --data")
         return None
     for name in ("tokens", "length"):
         if name in given:

@@ -66,6 +66,8 @@ class Fitting:
     disk_bytes: int
     """An estimate of the peak beside the destination, the output included."""
     resumed_blocks: int = 0
+    is_rescaled: bool = False
+    """Sizes were moved between layers and what feeds them, so the source's adapters do not fit."""
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,19 @@ class PlainTensor(StreamedTensor):
             return flat.reshape(stop - start, self.columns).astype(dtype, copy=False)
 
 
+class ChangedTensor(PlainTensor):
+    """A tensor of the source whose values are now those in another file."""
+
+    __slots__ = ("_values",)
+
+    def __init__(self, original: StreamedTensor, values: Tensor) -> None:
+        super().__init__(original.origin)
+        self._values = PlainTensor(values)
+
+    def read(self, start: int, stop: int, dtype: DType) -> Array:
+        return self._values.read(start, stop, dtype)
+
+
 class SubByteTensor(StreamedTensor):
     """A tensor whose elements are smaller than a byte. It can only be copied, a byte to a row."""
 

@@ -89,7 +89,7 @@ def test_every_scheme_is_nearer_to_the_float_model(saved, convert, tmp_path, sch
     assert gain(model, tmp_path, dtype=dtype) > 1.1
     assert all(layer.fitted and layer.tokens == 1024 for layer in report.layers)
     assert report.held_out.kl < report.held_out.plain_kl
-    assert (report.held_out.is_worse, report.held_out.tokens) == (False, 256)
+    assert (report.held_out.is_worse, report.held_out.tokens) == (False, 128)
 
 
 def test_static_scales_come_from_the_same_run(saved, convert, tmp_path):
@@ -184,8 +184,8 @@ def test_layers_that_blocks_share_are_rounded_and_named(saved, convert):
 def test_the_figures_are_those_of_transformers_on_the_held_out_text(saved, convert, tmp_path):
     source, model = saved("llama")
     held_out = convert(source, "w4a16").held_out
-    # Sixteen windows are fitted on, each with 63 words. The next four are held out.
-    words = torch.from_numpy(narrow_tokens(1300, seed=0)[16 * 63 : 20 * 63]).view(4, 63)
+    # Sixteen windows are fitted on, each with 63 words. The next two are held out.
+    words = torch.from_numpy(narrow_tokens(1300, seed=0)[16 * 63 : 18 * 63]).view(2, 63)
     ids = torch.nn.functional.pad(words, (1, 0), value=1)
     exact = model(ids).logits.log_softmax(-1)
     for name, kl in (("fitted", held_out.kl), ("plain", held_out.plain_kl)):

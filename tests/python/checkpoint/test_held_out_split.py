@@ -28,12 +28,12 @@ def checked_split(windows, limit):
     assert result.is_unseen
     assert passages(result.fitted).isdisjoint(passages(result.held_out))
     assert 0.9 * min(limit, count(windows)) <= count(result.fitted) <= limit
-    assert 0 < count(result.held_out) <= min(limit // 4, 4096)
+    assert 0 < count(result.held_out) <= min(limit // 8, 4096)
     assert all(window[0] == START for window in (*result.fitted, *result.held_out))
     return result
 
 
-@pytest.mark.parametrize(("limit", "held"), [(2048, 512), (2000, 500), (32_768, 4096)])
+@pytest.mark.parametrize(("limit", "held"), [(2048, 256), (2000, 250), (32_768, 4096)])
 def test_with_more_data_the_first_tokens_are_fitted_and_later_ones_held_out(limit, held):
     windows = cut(words(tokens_to_read(limit)))
     result = checked_split(windows, limit)

@@ -61,7 +61,7 @@ def test_the_report_ends_with_the_held_out_figures_and_the_card_has_them(run):
         r"It needs about [\d.]+ MB of memory and [\d.]+ kB of disk",
         r"Wrote out in",
         r"one narrow topic",
-        r"On 128 held-out tokens +This model +Plain rounding",
+        r"On 64 held-out tokens +This model +Plain rounding",
         r"KL divergence +(\S+) +(\S+)\nTop-token agreement +(\S+%) +(\S+%)\n$",
     ]
     found = re.search(".*".join(expected), output, re.DOTALL)
@@ -96,7 +96,8 @@ def test_a_result_that_is_worse_than_plain_rounding_says_so(run, monkeypatch):
         )
 
     def fit_badly(*arguments, real=blocks.fit_block, **options):
-        return {name: spoiled(layer) for name, layer in real(*arguments, **options).items()}
+        block = real(*arguments, **options)
+        return replace(block, layers={name: spoiled(each) for name, each in block.layers.items()})
 
     monkeypatch.setattr(blocks, "fit_block", fit_badly)
     assert "WORSE than plain rounding" in run(COMMAND).out

@@ -11,9 +11,8 @@ import lowcast
 from lowcast.checkpoint._fitting.notes import Notes, as_rows, first_state
 from lowcast.checkpoint._fitting.sensitivity import Sensitivity
 from lowcast.checkpoint._fitting.stages import Stage
-from lowcast.checkpoint._fitting.sums import row_norms
+from lowcast.checkpoint._fitting.sums import Columns, row_norms
 from lowcast.checkpoint._forward.block import Block, BlockLayer, Watcher
-from lowcast.checkpoint._forward.store import Store
 from lowcast.checkpoint._forward.stream import Stream
 
 
@@ -22,6 +21,7 @@ class Aims(Watcher):
 
     Args:
         counted: The stages whose inputs need one scale.
+        sized: Those whose columns are to get factors.
 
     Attributes:
         rows: For each stage and batch: the residual stream after the layer's write if it has one,
@@ -30,22 +30,28 @@ class Aims(Watcher):
     """
 
     def __init__(
-        self, block: Block, stages: Sequence[Stage], counted: Collection[Stage], store: Store
+        self,
+        block: Block,
+        stages: Sequence[Stage],
+        counted: Collection[Stage],
+        sized: Collection[Stage],
+        stream: Stream,
     ) -> None:
-        self.rows, self.weights = Notes(store), Notes(store)
+        self.rows, self.weights = Notes(stream.store), Notes(stream.store)
         self.sensitivity = Sensitivity(stages)
         self.calibrators = {stage: lowcast.Calibrator("ifmr") for stage in counted}
+        self.columns = {stage: Columns() for stage in sized}
         self._block = block
+        self._stream = stream
         self._stages = {stage.first.name: stage for stage in stages if not stage.first.is_expert}
         self._batch = 0
 
-    def advance(self, stream: Stream) -> None:
+    def advance(self) -> None:
         def next_batch() -> None:
             self._batch += 1
 
-        self._stream = stream
         with self._watching_sums():
-            self._block.advance(stream, self, next_batch)
+            self._block.advance(self._stream, self, next_batch)
 
     def product(self, layer: BlockLayer, x: Tensor) -> Tensor:
         if layer.name in self.sensitivity.outlets:
@@ -56,6 +62,8 @@ class Aims(Watcher):
         if stage := self._stages.get(layer.name):
             if stage in self.calibrators:
                 self.calibrators[stage].update(as_rows(x).cpu())
+            if stage in self.columns:
+                self.columns[stage].add(as_rows(x))
             if not stage.aims_at_outputs:
                 self.rows.add(stage, self._batch, x)
             elif stage.sum_reader is None:

@@ -1,27 +1,39 @@
 """Fits one block's layers, a stage at a time, so that each sees the errors of all before it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from lowcast._files.activation_scales import InputScales
 from lowcast.checkpoint._calibration.report import assess
 from lowcast.checkpoint._fitting.aims import Aims
-from lowcast.checkpoint._fitting.notes import Notes
-from lowcast.checkpoint._fitting.passes import Passes
-from lowcast.checkpoint._fitting.stages import LayerSet, Stage, find_stages
-from lowcast.checkpoint._fitting.sums import Sums, capped
-from lowcast.checkpoint._forward.block import Block, BlockLayer
+from lowcast.checkpoint._fitting.feeders import Feeder, find_feeders
+from lowcast.checkpoint._fitting.gathering import Gatherer
+from lowcast.checkpoint._fitting.passes import Passes, Rounding
+from lowcast.checkpoint._fitting.probe import Probe
+from lowcast.checkpoint._fitting.rescaling import rescale_stage
+from lowcast.checkpoint._fitting.stages import Stage, find_stages
+from lowcast.checkpoint._fitting.sums import Sums
+from lowcast.checkpoint._forward.block import Block, BlockLayer, Watcher
 from lowcast.checkpoint._forward.rounding import input_rounding
-from lowcast.checkpoint._forward.store import Store
 from lowcast.checkpoint._forward.stream import Stream
-from lowcast.checkpoint._layers import FittedLayer, PlannedLayer
+from lowcast.checkpoint._layers import FittedBlock, FittedLayer, PlannedLayer
 from lowcast.checkpoint._methods import calibrated
+from lowcast.checkpoint._methods.column_factors import gains_from_factors
 from lowcast.checkpoint._methods.nearest import nearest
+from lowcast.checkpoint._streamed import FLOAT32, Array
 
-# The sums of as many experts as fit in this are gathered in one pass.
-SUMS_BUDGET = 256 << 20
+_SAMPLE_TOKENS = 32
+
+
+def sample_of(windows: Sequence[Array]) -> list[Array]:
+    """One short batch, on which a block's structure is found at little cost."""
+    return [max(windows, key=len)[None, :_SAMPLE_TOKENS]]
 
 
 @torch.no_grad()
@@ -30,124 +42,105 @@ def fit_block(
     layers: Mapping[str, PlannedLayer],
     exact: Stream,
     rounded: Stream,
+    sample: Stream,
     *,
     with_offset: bool,
-) -> dict[str, FittedLayer]:
-    """Moves both streams on: that of the float model, and that of the quantized one."""
-    stages, store = find_stages(block, layers, exact), exact.store
-    counted = [each for each in stages if layers[each.first.name].scheme.activations == "static"]
+    rescale: bool,
+) -> FittedBlock:
+    """Moves the streams on: the float model's, the quantized one's, and that of `sample_of`."""
+    probe = Probe(block, sample)
+    stages = find_stages(probe, layers)
+    schemes = {stage: layers[stage.first.name].scheme for stage in stages}
+    gainers = [stage for stage in stages if rescale and gains_from_factors(schemes[stage])]
+    feeders = find_feeders(probe, gainers, layers)
+    counted = [stage for stage in stages if schemes[stage].activations == "static"]
+    block.advance(sample, Watcher())
+
+    ours = Passes(block, rounded)
     with ExitStack() as stack:
         # Experts must see the float block again, with the quantized one's routing.
         has_experts = any(stage.first.is_expert for stage in stages)
         floats = stack.enter_context(closing(exact.copy())) if has_experts else exact
-        aims = Aims(block, stages, counted, store)
-        aims.advance(exact)
-        fit = _Fit(layers, aims, Passes(block, floats, store), Passes(block, rounded, store), store)
+        aims = Aims(block, stages, counted, feeders, exact)
+        aims.advance()
+        fit = _Fit(layers, aims, Gatherer(aims, Passes(block, floats), ours), with_offset)
         for stage in stages:
-            fit.add(stage, with_offset)
+            fit.add(stage, feeders.get(stage))
+    ours.advance()
     unreached = {
-        name: _plainly(block.layers[name], planned, 0, None)
+        name: _plainly(block.layers[name], planned, 0)
         for name, planned in layers.items()
         if name not in fit.layers
     }
-    fit.ours.advance()
-    return fit.layers | unreached
+    return FittedBlock(fit.layers | unreached, fit.vectors)
 
 
 class _Fit:
     def __init__(
-        self,
-        planned: Mapping[str, PlannedLayer],
-        aims: Aims,
-        floats: Passes,
-        ours: Passes,
-        store: Store,
+        self, planned: Mapping[str, PlannedLayer], aims: Aims, gatherer: Gatherer, with_offset: bool
     ) -> None:
         self.layers: dict[str, FittedLayer] = {}
-        self.ours = ours
+        self.vectors: dict[str, Array] = {}
         self._planned = planned
         self._aims = aims
-        self._floats = floats
-        self._inputs = Notes(store)
+        self._gatherer = gatherer
+        self._ours = gatherer.ours
+        self._with_offset = with_offset
 
-    def add(self, stage: Stage, with_offset: bool) -> None:
+    def add(self, stage: Stage, feeder: Feeder | None) -> None:
         calibrator = self._aims.calibrators.get(stage)
         scales = calibrator and assess(stage.first.name, calibrator).scales
-        for layer in stage.layers:
-            scheme = self._planned[layer.name].scheme
-            self.ours.roundings[layer.name] = input_rounding(
-                scheme, scales, with_offset=with_offset
+        factors = np.ones(stage.first.shape[1], FLOAT32)
+        if feeder:
+            sizes = self._aims.columns[stage].sizes()
+            factors, vectors = rescale_stage(
+                self._ours.block, stage, feeder, sizes, self._planned, self.layers
             )
-        for sets in _groups(stage):
-            gather = self._gather_experts if stage.first.is_expert else self._gather
-            totals = gather(stage, sets)
-            while totals:
-                self._solve(totals.pop(), scales)
-        if stage.branch:
-            self.ours.finish_branch(stage, stage.branch, self._inputs)
+            self.vectors |= vectors
+        rounding = self._rounding(stage, scales, factors if feeder else None)
+        self._ours.roundings |= {layer.name: rounding for layer in stage.layers}
+        for sums in self._gatherer.sums(stage):
+            for layer, fitted in zip(sums.layers, self._solve(sums, factors), strict=True):
+                self.layers[layer.name] = replace(
+                    fitted, input_scales=scales, is_rescaled=feeder is not None
+                )
+                self._ours.codes[layer.name] = fitted.quantized, factors
+        self._gatherer.finish(stage)
 
-    def _gather(self, stage: Stage, sets: Sequence[LayerSet]) -> list[Sums]:
-        sums = Sums(sets[0], aims_at_outputs=stage.aims_at_outputs)
-        for batch in range(len(self.ours.stream)):
-            seen = self.ours.watch(batch, stage, sets)
-            aim, weights = (
-                each.take(stage, batch) for each in (self._aims.rows, self._aims.weights)
-            )
-            if (z := seen.rows(sets[0])) is None or aim is None:
-                continue
-            z = self.ours.roundings[stage.first.name](z)
-            if stage.branch:
-                self._inputs.add(stage, batch, z)
-            aim = aim.to(z) if seen.residual is None else aim.to(z).sub_(seen.residual)
-            sums.add(z, aim, capped(z) if weights is None else weights.to(z))
-        return [sums]
+    def _rounding(
+        self, stage: Stage, scales: InputScales | None, factors: Array | None
+    ) -> Rounding:
+        scheme = self._planned[stage.first.name].scheme
+        rounding = input_rounding(scheme, scales, with_offset=self._with_offset)
+        if factors is None or scheme.activations is None:
+            return rounding
+        return partial(_round_divided, rounding, torch.from_numpy(factors).to(stage.first.device))
 
-    def _gather_experts(self, stage: Stage, sets: Sequence[LayerSet]) -> list[Sums]:
-        totals = [Sums(layers, aims_at_outputs=False) for layers in sets]
-        for batch in range(len(self.ours.stream)):
-            seen = self.ours.watch(batch, stage, sets)
-            wanted = self._floats.watch(batch, stage, sets, seen.routes)
-            for layers, sums in zip(sets, totals, strict=True):
-                if (z := seen.rows(layers)) is not None:
-                    # Without a router's output to repeat, the two may have had other tokens.
-                    x = wanted.rows(layers) if seen.routes else None
-                    x = z if x is None or x.shape != z.shape else x
-                    sums.add(self.ours.roundings[layers[0].name](z), x, capped(z))
-        return totals
-
-    def _solve(self, sums: Sums, scales: InputScales | None) -> None:
-        layers, tokens = sums.layers, sums.tokens
-        if tokens < calibrated.LEAST_TOKENS:
-            for layer in layers:
-                self._keep(layer, _plainly(layer, self._planned[layer.name], tokens, scales))
-            return
-        hessian, crosses = sums.totals()
-        inputs = calibrated.factor_inputs(self._planned[layers[0].name], hessian, tokens)
-        del sums, hessian  # Of a wide layer, it is the largest array of all.
-        for layer, cross in zip(layers, crosses, strict=True):
-            coupling = self._aims.sensitivity.couplings.pop(layer.name, None)
-            codes = calibrated.calibrated(
-                self._planned[layer.name],
+    def _solve(self, sums: Sums, factors: Array) -> list[FittedLayer]:
+        planned = [self._planned[layer.name] for layer in sums.layers]
+        if sums.tokens < calibrated.LEAST_TOKENS:
+            pairs = zip(sums.layers, planned, strict=True)
+            return [_plainly(layer, plan, sums.tokens, factors) for layer, plan in pairs]
+        hessian, crosses = sums.take_totals()
+        inputs = calibrated.factor_inputs(planned[0], hessian, sums.tokens, factors)
+        del hessian  # Of a wide layer, it is the largest array of all.
+        fitted = []
+        for layer, plan, cross in zip(sums.layers, planned, crosses, strict=True):
+            weight, coupling = (
                 layer.weight.cpu().numpy(),
-                inputs,
-                cross,
-                coupling and coupling.total().cpu().numpy(),
+                self._aims.sensitivity.take_coupling(layer),
             )
-            self._keep(layer, FittedLayer(codes, tokens, input_scales=scales))
-
-    def _keep(self, layer: BlockLayer, fitted: FittedLayer) -> None:
-        self.layers[layer.name] = fitted
-        self.ours.codes[layer.name] = fitted.quantized
+            codes = calibrated.calibrated(plan, weight, factors, inputs, cross, coupling)
+            fitted.append(FittedLayer(codes, sums.tokens))
+        return fitted
 
 
-def _groups(stage: Stage) -> Iterator[Sequence[LayerSet]]:
-    columns = stage.first.shape[1]
-    step = max(SUMS_BUDGET // (2 * 4 * columns**2), 1)
-    return (stage.sets[start : start + step] for start in range(0, len(stage.sets), step))
+def _round_divided(rounding: Rounding, factors: Tensor, x: Tensor) -> Tensor:
+    return rounding(x / factors).mul_(factors)
 
 
 def _plainly(
-    layer: BlockLayer, planned: PlannedLayer, tokens: int, scales: InputScales | None
+    layer: BlockLayer, planned: PlannedLayer, tokens: int, factors: Array | int = 1
 ) -> FittedLayer:
-    codes = nearest(layer.weight.cpu().numpy(), planned.scheme, planned.dtype)
-    return FittedLayer(codes, tokens, is_nearest=True, input_scales=scales)
+    codes = nearest(layer.weight.cpu().numpy() * factors, planned.scheme, planned.dtype)
+    return FittedLayer(codes, tokens, is_nearest=True)

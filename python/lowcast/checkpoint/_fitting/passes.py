@@ -14,9 +14,10 @@ from lowcast.checkpoint._fitting.notes import Notes, as_rows, first_state
 from lowcast.checkpoint._fitting.stages import Branch, LayerSet, Stage
 from lowcast.checkpoint._forward import calls
 from lowcast.checkpoint._forward.block import Block, BlockLayer, Watcher
-from lowcast.checkpoint._forward.store import Store
 from lowcast.checkpoint._forward.stream import Stream
+from lowcast.checkpoint._streamed import Array
 
+Rounding = Callable[[Tensor], Tensor]
 Routes = Mapping[str, list[Any]]
 
 
@@ -49,18 +50,18 @@ class Passes(Watcher):
     Each stage runs the block from its start, so a branch that is finished is not run again.
 
     Attributes:
-        codes: Of the quantized layers, by their names.
+        codes: Of the quantized layers, by their names, each with its columns' factors.
         roundings: What their inputs go through.
     """
 
-    def __init__(self, block: Block, stream: Stream, store: Store) -> None:
+    def __init__(self, block: Block, stream: Stream) -> None:
         self.block = block
         self.stream = stream
-        self.codes: dict[str, QuantizedTensor] = {}
-        self.roundings: dict[str, Callable[[Tensor], Tensor]] = {}
+        self.codes: dict[str, tuple[QuantizedTensor, Array]] = {}
+        self.roundings: dict[str, Rounding] = {}
         self._weights: dict[str, Tensor] = {}
         self._branches: dict[str, Branch] = {}
-        self._outputs = Notes(store)
+        self._outputs = Notes(stream.store)
         self._batch = 0
 
     def product(self, layer: BlockLayer, x: Tensor) -> Tensor:
@@ -107,7 +108,8 @@ class Passes(Watcher):
     def _multiply(self, layer: BlockLayer, x: Tensor) -> Tensor:
         weight = self._weights.get(layer.name)
         if weight is None:
-            weight = torch.from_numpy(self.codes[layer.name].dequantize()).to(x)
+            codes, factors = self.codes[layer.name]
+            weight = torch.from_numpy(codes.dequantize()).div_(torch.from_numpy(factors)).to(x)
             if not layer.is_expert:
                 self._weights[layer.name] = weight
         return functional.linear(x, weight, layer.bias)

@@ -12,17 +12,14 @@ from torch import Tensor
 from lowcast.checkpoint._fitting.stages import Stage
 from lowcast.checkpoint._fitting.sums import Gram, row_norms
 from lowcast.checkpoint._forward.block import BlockLayer
+from lowcast.checkpoint._streamed import Array
 
 # The covariance of a layer with more outputs would cost more than all else of its block.
 MOST_COUPLED_ROWS = 8192
 
 
 class Sensitivity:
-    """Follows the layers of a pass with autograd, from their outputs to their outlet.
-
-    Attributes:
-        couplings: By the layers' names, the sum over tokens of each gradient's outer product.
-    """
+    """Follows the layers of a pass with autograd, from their outputs to their outlet."""
 
     def __init__(self, stages: Iterable[Stage]) -> None:
         self._stages = [stage for stage in stages if stage.outlet]
@@ -30,7 +27,7 @@ class Sensitivity:
         self.outlets = {stage.outlet for stage in self._stages}
         self._outputs: dict[str, Tensor] = {}
         self._sizes: dict[str, Tensor] = {}
-        self.couplings: dict[str, Gram] = {}
+        self._couplings: dict[str, Gram] = {}
 
     def trace(self, layer: BlockLayer, output: Tensor) -> Tensor:
         """Turns autograd on, until `weigh`, if the layer feeds an attention."""
@@ -71,14 +68,19 @@ class Sensitivity:
             if all(layer.name in gradients for layer in stage.layers)
         }
 
+    def take_coupling(self, layer: BlockLayer) -> Array | None:
+        """The sum over tokens of the outer product of the layer's gradient."""
+        coupling = self._couplings.pop(layer.name, None)
+        return None if coupling is None else coupling.total().cpu().numpy()
+
     def _energy(self, layer: BlockLayer, gradient: Tensor) -> Tensor:
         """What each token would lose by errors in proportion to the layer's weights."""
         norms = row_norms(gradient)
         if layer.shape[0] <= MOST_COUPLED_ROWS:
-            if layer.name not in self.couplings:
-                self.couplings[layer.name] = Gram(layer.shape[0], gradient.device)
+            if layer.name not in self._couplings:
+                self._couplings[layer.name] = Gram(layer.shape[0], gradient.device)
             # A few tokens would decide everything, and they are not those of other text.
-            self.couplings[layer.name].add(gradient * norms.rsqrt())
+            self._couplings[layer.name].add(gradient * norms.rsqrt())
         if layer.name not in self._sizes:
             self._sizes[layer.name] = layer.weight.square().mean()
         return norms.square() * self._sizes[layer.name]

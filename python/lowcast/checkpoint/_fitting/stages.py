@@ -9,18 +9,16 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from lowcast.checkpoint._fitting.probe import Call, Probe
+from lowcast.checkpoint._fitting.probe import Call, Probe, is_near
 from lowcast.checkpoint._forward import nested
 from lowcast.checkpoint._forward.block import Block, BlockLayer
-from lowcast.checkpoint._forward.stream import Stream
 
 LayerSet = tuple[BlockLayer, ...]
 
 _EXPERT_NUMBER = re.compile(r"\d+(?=\.\w+$)")
-# Rounding in the sum costs the largest activations more than this, but not the typical one.
-_TOLERANCE = 1e-3
 
 
 class Branch(NamedTuple):
@@ -73,10 +71,8 @@ class Stage:
         return {layer.name for layer in (*idle, *self.layers)}
 
 
-def find_stages(block: Block, names: Collection[str], stream: Stream) -> list[Stage]:
+def find_stages(probe: Probe, names: Collection[str]) -> list[Stage]:
     """For those of the named layers that text reaches, in the order in which they run."""
-    batch = min(range(len(stream)), key=stream.tokens)
-    probe = Probe(block, stream, batch)
     first_of_kind: dict[str, Call] = {}
     for name, call in probe.calls.items():
         if name in names:
@@ -86,17 +82,17 @@ def find_stages(block: Block, names: Collection[str], stream: Stream) -> list[St
         tensor = call.x.data_ptr(), call.x.shape, call.x.stride()
         sharers.setdefault((tensor, call.layer.is_expert, call.attention), []).append(call)
 
-    stages = []
+    stages, width = [], probe.hidden.shape[-1]
     for calls in sharers.values():
         layers = tuple(call.layer for call in calls)
         if layers[0].is_expert:
-            stages.append(Stage(_sets_of_experts(block, names, layers)))
+            stages.append(Stage(_sets_of_experts(probe.block, names, layers)))
             continue
         stage = Stage((layers,), all(probe.counts[layer.name] == 1 for layer in layers))
         if stage.runs_once and (outlet := _outlet(probe, calls)):
             stage = replace(stage, outlet=outlet)
-        elif stage.runs_once and len(calls) == 1 and layers[0].shape[0] == len(probe.change):
-            changed = Probe(block, stream, batch, layers[0].name)
+        elif stage.runs_once and len(calls) == 1 and layers[0].shape[0] == width:
+            changed = Probe(probe.block, probe.sample, {layers[0].name: torch.neg})
             reader = _sum_reader(probe, changed, calls[0].output)
             stage = replace(stage, sum_reader=reader, branch=_branch(probe, changed, layers[0]))
         stages.append(stage)
@@ -125,7 +121,7 @@ def _outlet(probe: Probe, calls: list[Call]) -> str | None:
     if (attention := calls[0].attention) is None:
         return None
     *_, last = (call for call in probe.calls.values() if call.attention is attention)
-    is_plain = probe.counts[last.layer.name] == 1 and last.layer.shape[0] == len(probe.change)
+    is_plain = probe.counts[last.layer.name] == 1 and last.layer.shape[0] == probe.hidden.shape[-1]
     return last.layer.name if is_plain and all(call is not last for call in calls) else None
 
 
@@ -133,7 +129,7 @@ def _sum_reader(probe: Probe, changed: Probe, output: Tensor) -> nn.Module | Non
     for module, state in probe.states.items():
         other = changed.states.get(module)
         # A dropout, or a norm before the sum, is given the output alone.
-        if other is not None and _is_near(other - state, probe.change) and not _is(state, output):
+        if other is not None and is_near(state - other, 2 * output) and not _is(state, output):
             return module
     return None
 
@@ -154,9 +150,3 @@ def _branch(probe: Probe, changed: Probe, layer: BlockLayer) -> Branch | None:
 
 def _is(a: Tensor, b: Tensor) -> bool:
     return bool(a.flatten().equal(b.flatten()))
-
-
-def _is_near(rows: Tensor, row: Tensor) -> bool:
-    if rows.shape[-1:] != row.shape:
-        return False
-    return bool((rows - row).norm(dim=-1).median() < _TOLERANCE * row.norm())

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lowcast._arrays import Array
 from lowcast.checkpoint._forward.block import BlockLayer
+from lowcast.checkpoint._methods.column_factors import InputSizes
 
 _LEAST_BAND, _MOST_BANDS = 192, 16
 # No token's input counts as if it were more than this many times as long as the median one.
@@ -22,6 +23,21 @@ def capped(rows: Tensor) -> Tensor:
     """Weights for tokens, under which the few with huge activations do not decide everything."""
     norms = row_norms(rows)
     return (_MOST_NORM * norms.median() / norms).clamp_(max=1)
+
+
+class Columns:
+    """The sizes of an input's columns."""
+
+    def __init__(self) -> None:
+        self._energy = self._peak = torch.zeros(())
+
+    def add(self, rows: Tensor) -> None:
+        squares = rows.square()
+        self._energy = self._energy + (capped(rows).square().T @ squares)[0].cpu()
+        self._peak = self._peak.maximum(squares.amax(0).sqrt().cpu())
+
+    def sizes(self) -> InputSizes:
+        return InputSizes(self._energy.numpy(), self._peak.numpy())
 
 
 class Gram:
@@ -58,6 +74,10 @@ class Sums:
         self._hessian = Gram(columns, device)
         self._cross = torch.zeros(rows if aims_at_outputs else columns, columns, device=device)
 
+    @staticmethod
+    def bytes_for(columns: int) -> int:
+        return 2 * torch.float32.itemsize * columns**2
+
     def add(self, z: Tensor, aim: Tensor, weights: Tensor) -> None:
         """Each token's rows count as if multiplied by its entry of the column `weights`."""
         self.tokens += len(z)
@@ -66,12 +86,13 @@ class Sums:
         left = aim * weights if self._aims_at_outputs else (aim - z).mul_(weights)
         self._cross.addmm_(left.T, weighted)
 
-    def totals(self) -> tuple[Array, list[Array]]:
-        """H, and each layer's MᵀZ. They may take the place of the sums."""
+    def take_totals(self) -> tuple[Array, list[Array]]:
+        """H, and each layer's MᵀZ. The sums are gone afterwards."""
         hessian = self._hessian.total()
         if self._aims_at_outputs:
             # One product with H, in place of one with every token.
             crosses = [self._cross.addmm_(self.layers[0].weight, hessian, alpha=-1)]
         else:
             crosses = [layer.weight @ self._cross for layer in self.layers]
+        del self._hessian, self._cross
         return hessian.cpu().numpy(), [cross.cpu().numpy() for cross in crosses]

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from lowcast.checkpoint._forward import calls, nested
 from lowcast.checkpoint._forward.layer import BlockLayer, Watcher
+from lowcast.checkpoint._forward.lazy import LazyWeight
 from lowcast.checkpoint._forward.replay import Replayer
 from lowcast.checkpoint._forward.stream import NEXT, Stream
 from lowcast.checkpoint._forward.weights import Weights
+from lowcast.checkpoint._streamed import StreamedTensor
 
 __all__ = ["Block", "BlockLayer", "Watcher"]
 
@@ -43,14 +45,23 @@ class Block:
         with self._weights.watched_by(watcher):
             return nested.main_state(nested.tensors_in(calls.call(self.module, arguments)))
 
+    def result(self, stream: Stream, batch: int, watcher: Watcher) -> calls.Result:
+        """As `run`, but with all that the block returned and all that it changed."""
+        with self._weights.watched_by(watcher):
+            return calls.result_of(self.module, self._arguments(stream, batch))
+
+    def stored(self, parameter: Tensor) -> StreamedTensor | None:
+        """The checkpoint's tensor, if the parameter is loaded from one as it is."""
+        is_own = isinstance(parameter, LazyWeight)
+        return self._weights.inventory.unconverted(parameter.key) if is_own else None
+
     def advance(
         self, stream: Stream, watcher: Watcher, on_batch: Callable[[], object] = lambda: None
     ) -> None:
         """Moves every batch on to the next block. The watcher also sees the layers on the way."""
         for batch in range(len(stream)):
-            arguments = self._arguments(stream, batch)
-            with torch.no_grad(), self._weights.watched_by(watcher):
-                stream.put(batch, self.index, calls.result_of(self.module, arguments))
+            with torch.no_grad():
+                stream.put(batch, self.index, self.result(stream, batch, watcher))
             self._replayer.lead_up(stream, batch, self.index + 1, watcher)
             on_batch()
         stream.position += 1

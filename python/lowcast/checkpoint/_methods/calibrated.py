@@ -13,12 +13,11 @@ from lowcast._ops.hessian import FactoredHessian
 from lowcast.checkpoint._layers import PlannedLayer
 from lowcast.checkpoint._streamed import Array
 
-KNOBS = {}
 # A layer that had fewer is rounded as without data.
 LEAST_TOKENS = 32
 
 # The share of the earlier layers' errors that a layer tries to make up for.
-_CORRECTION = 0.8
+_CORRECTION = 0.9
 # With as many tokens as columns, H's diagonal gets these shares of its median and of itself added.
 _MEDIAN_DAMPING, _OWN_DAMPING = 0.9, 0.3
 _LEAST_DAMPING = 1e-4
@@ -27,14 +26,18 @@ _COUPLING_DAMPING = 0.1
 _LEAST_BAND, _MOST_BANDS = 32, 32
 
 
-def factor_inputs(layer: PlannedLayer, hessian: Array, tokens: int) -> FactoredHessian:
-    """Damps H in place, by as much as chance may have shaped it."""
+def factor_inputs(
+    layer: PlannedLayer, hessian: Array, tokens: int, factors: Array
+) -> FactoredHessian:
+    """Damps H in place, by as much as chance may have shaped it, and divides by the factors."""
     diagonal, scheme = hessian.diagonal(), layer.scheme
     if not np.isfinite(diagonal).all():
         raise ValueError(f"the text gives {layer.module} inputs that are NaN or Inf")
-    noise = math.sqrt(len(hessian) / tokens) * KNOBS.get("damp", 1)
+    noise = math.sqrt(len(hessian) / tokens)
     added = noise * (_MEDIAN_DAMPING * np.median(diagonal) + _OWN_DAMPING * diagonal)
     np.fill_diagonal(hessian, diagonal + added)
+    hessian /= factors
+    hessian /= factors[:, None]
     group = scheme.block_columns if scheme.bits < 8 else None
     return FactoredHessian(hessian, _LEAST_DAMPING, group)
 
@@ -42,18 +45,22 @@ def factor_inputs(layer: PlannedLayer, hessian: Array, tokens: int) -> FactoredH
 def calibrated(
     layer: PlannedLayer,
     weight: Array,
+    factors: Array,
     inputs: FactoredHessian,
     cross: Array,
     coupling: Array | None,
 ) -> lowcast.QuantizedTensor:
-    """Args:
-    cross: MᵀZ, where M is what the layer's outputs miss of the float model's.
-    coupling: The Hessian of the loss in the layer's outputs, if they do not count alike.
+    """The codes for `weight` with its columns multiplied by `factors`.
+
+    Args:
+        cross: MᵀZ, where M is what the outputs miss of the float model's. It is overwritten.
+        coupling: The Hessian of the loss in the layer's outputs, if they do not count alike.
     """
+    cross /= factors
     aim = inputs.solve(cross)
-    aim *= KNOBS.get("c", _CORRECTION)
-    aim += weight
-    if coupling is None or layer.scheme.block_rows > 1 or not KNOBS.get("G", 1):
+    aim *= _CORRECTION
+    aim += np.multiply(weight, factors, out=cross)
+    if coupling is None or layer.scheme.block_rows > 1:
         return _round(layer, aim, inputs)
     return _round_coupled(layer, aim, inputs, FactoredHessian(coupling, _COUPLING_DAMPING))
 

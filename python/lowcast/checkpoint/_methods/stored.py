@@ -18,6 +18,7 @@ class StoredLayer:
     tokens: int
     is_nearest: bool
     input_scales: InputScales | None
+    is_rescaled: bool
 
     def read(self, layer: PlannedLayer, start: int, stop: int) -> lowcast.QuantizedTensor:
         scheme = layer.scheme

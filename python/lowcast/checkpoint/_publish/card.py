@@ -10,7 +10,7 @@ from huggingface_hub.repocard_data import ModelCardData
 import lowcast
 from lowcast._files.model_folder import ModelFolder
 from lowcast._files.printable import printable
-from lowcast.checkpoint._notes import held_out_figures, of_held_out
+from lowcast.checkpoint._notes import RESCALED, held_out_figures, of_held_out
 from lowcast.checkpoint._publish.source_card import (
     CREDITS_HEADING,
     HISTORY_HEADING,
@@ -96,6 +96,8 @@ def _quality(report: Report) -> Iterator[str]:
     rows = [("Measure", "This model", "Plain rounding"), ("---", "---:", "---:")]
     yield "\n".join(f"| {' | '.join(row)} |" for row in (*rows, *held_out_figures(held_out)))
     yield " ".join(of_held_out(held_out))
+    if report.fitting.is_rescaled:
+        yield RESCALED
 
 
 def _loaders(report: Report) -> Iterator[str]:

@@ -8,7 +8,7 @@ from lowcast import QuantizedTensor
 from lowcast.checkpoint._evaluation.candidates import replacing
 from lowcast.checkpoint._evaluation.measure import measure
 from lowcast.checkpoint._explain import explained
-from lowcast.checkpoint._fitting.block import fit_block
+from lowcast.checkpoint._fitting.block import fit_block, sample_of
 from lowcast.checkpoint._forward.model import BlockModel
 from lowcast.checkpoint._forward.store import Store
 from lowcast.checkpoint._forward.windows import batches
@@ -35,28 +35,32 @@ def fit_blocks(
     state: State,
     on_progress: OnProgress | None,
     with_offset: bool,
+    rescale: bool,
 ) -> None:
     """Fits those that `state` lacks, and adds each to it."""
     advance = start_progress(on_progress, model.block_count, state.finished)
     if state.finished == model.block_count:
         return
     inputs, store = batches(windows), Store(state.scratch, STORE_BUDGET)
+    texts = {"exact": inputs, "rounded": inputs, "sample": sample_of(windows)}
+    saved = state.streams(state.finished)
     with _explaining("start the model on the text"):
-        if state.finished:
-            saved = state.streams(state.finished)
-            exact = model.restore(inputs, store, saved / "exact")
-            rounded = model.restore(inputs, store, saved / "rounded")
-        else:
-            exact = model.start(inputs, store)
-            rounded = exact.copy()
+        streams = {
+            name: model.restore(text, store, saved / name)
+            if state.finished
+            else model.start(text, store)
+            for name, text in texts.items()
+        }
+    # A norm that several blocks share could suit the factors of only one.
+    rescale = rescale and not model.shared_layers
     for index in range(state.finished, model.block_count):
         own = {name: layers[name] for name in model.layer_names(index) if name in layers}
         with _explaining(f"fit block {index}"), model.block(index) as block:
-            fitted = fit_block(block, own, exact, rounded, with_offset=with_offset)
+            fitted = fit_block(block, own, **streams, with_offset=with_offset, rescale=rescale)
         if index + 1 < model.block_count:
             with state.saving_streams() as folder:
-                exact.save(folder / "exact")
-                rounded.save(folder / "rounded")
+                for name, stream in streams.items():
+                    stream.save(folder / name)
         state.finish_block(fitted, own)
         del fitted, block
         advance(1)
@@ -64,6 +68,7 @@ def fit_blocks(
 
 def measure_held_out(
     model: BlockModel,
+    rescaled: BlockModel,
     layers: Layers,
     fitted: Fitted,
     text: Split,
@@ -79,8 +84,8 @@ def measure_held_out(
         return round_rows(layer, 0, layer.weight.read(0, layer.weight.rows, FLOAT32))
 
     candidates = [
-        replacing(model, layers.values(), weights, with_offset=with_offset)
-        for weights in (codes, None)
+        replacing(rescaled, layers.values(), codes, with_offset=with_offset),
+        replacing(model, layers.values(), with_offset=with_offset),
     ]
     with _explaining("measure the result"):
         own, plain = measure(

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowcast.checkpoint._fitting.block import SUMS_BUDGET
+from lowcast.checkpoint._fitting.gathering import SUMS_BUDGET
 from lowcast.checkpoint._forward.layer import BlockLayer
 from lowcast.checkpoint._forward.weights import EXPERT_BUDGET
 
 # The two streams' activations stay in memory up to this, and the rest go to disk.
-STORE_BUDGET = 256 << 20
+STORE_BUDGET = 128 << 20
 
 _FLOAT = 4
 # Python with torch and transformers, the tokenizer, and the pieces of the logits.

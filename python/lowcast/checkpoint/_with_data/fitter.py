@@ -2,7 +2,7 @@
 
 import errno
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +11,7 @@ from importlib.metadata import version
 from rich.filesize import decimal as size
 
 from lowcast._files.model_folder import ModelFolder
+from lowcast._files.safetensors import Tensor
 from lowcast.checkpoint._data.find import Data
 from lowcast.checkpoint._explain import needing_the_extra
 from lowcast.checkpoint._forward.model import BlockModel
@@ -18,12 +19,14 @@ from lowcast.checkpoint._forward.quiet import quiet_transformers
 from lowcast.checkpoint._forward.text import windows_for
 from lowcast.checkpoint._forward.windows import batches
 from lowcast.checkpoint._layers import PlannedLayer
+from lowcast.checkpoint._notes import RESCALED
 from lowcast.checkpoint._options import DEFAULT_LENGTH, DataOptions
 from lowcast.checkpoint._plan import Fitted, Plan
 from lowcast.checkpoint._progress import OnBlock, OnProgress
 from lowcast.checkpoint._report import Fitting
 from lowcast.checkpoint._run.destination import Destination
 from lowcast.checkpoint._source import Source
+from lowcast.checkpoint._streamed import ChangedTensor
 from lowcast.checkpoint._with_data.blocks import Layers, fit_blocks, measure_held_out
 from lowcast.checkpoint._with_data.estimate import Workload
 from lowcast.checkpoint._with_data.split import Split, count, least_tokens, split, tokens_to_read
@@ -74,13 +77,15 @@ class DataFitter:
                 _rehearse(plan)
             with state.using_scratch():
                 progress = self._progress("fitting")
-                fit_blocks(model, layers, self._text.fitted, state, progress, self.with_offset)
-            fitted = state.layers()
-            plan = self.make_plan(plan.source, fitted)
+                settings = self.with_offset, self.options.rescale
+                fit_blocks(model, layers, self._text.fitted, state, progress, *settings)
+            fitted, vectors = state.layers(), state.vectors()
+            plan = self.make_plan(_with_vectors(plan.source, vectors), fitted)
             if (held_out := state.held_out()) is None:
                 with state.using_scratch():
                     held_out = measure_held_out(
                         model,
+                        BlockModel(plan.source, device=self.options.device) if vectors else model,
                         plan.layers(),
                         fitted,
                         self._text,
@@ -89,7 +94,10 @@ class DataFitter:
                         self.with_offset,
                     )
                 state.save_held_out(held_out)
-        report = replace(plan.report, fitting=fitting, held_out=held_out)
+        is_rescaled = any(layer.is_rescaled for layer in fitted.values())
+        fitting = replace(fitting, is_rescaled=is_rescaled)
+        notes = (*plan.report.notes, *[RESCALED] * is_rescaled)
+        report = replace(plan.report, fitting=fitting, held_out=held_out, notes=notes)
         return replace(plan, report=report), state.identity()
 
     def _read(self, folder: ModelFolder, least: int) -> tuple[Split, int]:
@@ -113,7 +121,8 @@ class DataFitter:
         libraries = [version(name) for name in ("torch", "transformers")]
         parts = self._text.fitted, self._text.held_out
         lengths = [list(map(len, windows)) for windows in parts]
-        facts = source_identity, layers, self.with_offset, self.options.device, libraries, lengths
+        settings = self.with_offset, self.options.device, self.options.rescale
+        facts = source_identity, layers, settings, libraries, lengths
         digest = hashlib.sha256(ascii(facts).encode())
         for windows in parts:
             digest.update(b"".join(window.tobytes() for window in windows))
@@ -121,6 +130,14 @@ class DataFitter:
 
     def _progress(self, stage: str) -> OnProgress | None:
         return partial(self.on_block, stage) if self.on_block else None
+
+
+def _with_vectors(source: Source, vectors: Mapping[str, Tensor]) -> Source:
+    tensors = [
+        ChangedTensor(each, vectors[each.name]) if each.name in vectors else each
+        for each in source.tensors
+    ]
+    return replace(source, tensors=tensors)
 
 
 def _layers_to_fit(model: BlockModel, plan: Plan) -> Layers:

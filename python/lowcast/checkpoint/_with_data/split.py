@@ -61,7 +61,7 @@ def split(windows: Sequence[Array], limit: int, opening: Sequence[int]) -> Split
 
 
 def _wish(limit: int) -> int:
-    return min(_MOST_HELD_OUT, limit // 4)
+    return min(_MOST_HELD_OUT, limit // 8)
 
 
 def _divide(windows: Iterable[Array], limit: int, start: Array) -> tuple[list[Array], list[Array]]:

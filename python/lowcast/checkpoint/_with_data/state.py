@@ -15,7 +15,7 @@ from typing import Any
 from lowcast._files import safetensors
 from lowcast._files.activation_scales import InputScales
 from lowcast._files.atomic_write import atomic_write
-from lowcast.checkpoint._layers import FittedLayer, PlannedLayer
+from lowcast.checkpoint._layers import FittedBlock, PlannedLayer
 from lowcast.checkpoint._methods.stored import StoredLayer
 from lowcast.checkpoint._report import HeldOut
 from lowcast.checkpoint._run.destination import SEAL, flush, remove
@@ -23,6 +23,7 @@ from lowcast.checkpoint._streamed import Array
 
 _VERSION = 1
 _LAYERS_FILE = "layers.safetensors"
+_VECTORS_FILE = "vectors.safetensors"
 
 
 class State:
@@ -53,21 +54,20 @@ class State:
         yield folder
         self._seal(folder, {})
 
-    def finish_block(
-        self, fitted: Mapping[str, FittedLayer], planned: Mapping[str, PlannedLayer]
-    ) -> None:
+    def finish_block(self, fitted: FittedBlock, planned: Mapping[str, PlannedLayer]) -> None:
         """The streams that follow it must be saved first, unless it is the last."""
         folder = self._block(self.finished)
         folder.mkdir()
         arrays: dict[str, Array] = {}
         facts = {}
-        for name, layer in fitted.items():
+        for name, layer in fitted.layers.items():
             shape = planned[name].scheme.scale_shape(planned[name].weight.shape)
             arrays[f"{name}.codes"] = layer.quantized.codes
             arrays[f"{name}.scale"] = layer.quantized.scale.reshape(shape)
             scales = layer.input_scales and dataclasses.astuple(layer.input_scales)
-            facts[name] = [layer.tokens, layer.is_nearest, scales]
+            facts[name] = [layer.tokens, layer.is_nearest, scales, layer.is_rescaled]
         safetensors.write(folder / _LAYERS_FILE, arrays)
+        safetensors.write(folder / _VECTORS_FILE, fitted.vectors)
         self._seal(folder, facts)
         remove(self.streams(self.finished))
         self.finished += 1
@@ -76,11 +76,17 @@ class State:
         found = {}
         for folder in map(self._block, range(self.finished)):
             tensors = safetensors.read_header(folder / _LAYERS_FILE).tensors
-            for name, (tokens, is_nearest, scales) in self._contents(folder).items():
+            for name, (tokens, is_nearest, scales, is_rescaled) in self._contents(folder).items():
                 codes, scale = tensors[f"{name}.codes"], tensors[f"{name}.scale"]
                 inputs = InputScales(*scales) if scales else None
-                found[name] = StoredLayer(codes, scale, tokens, is_nearest, inputs)
+                found[name] = StoredLayer(codes, scale, tokens, is_nearest, inputs, is_rescaled)
         return found
+
+    def vectors(self) -> dict[str, safetensors.Tensor]:
+        """The float tensors that have changed, by their names."""
+        files = (self._block(index) / _VECTORS_FILE for index in range(self.finished))
+        headers = map(safetensors.read_header, files)
+        return {name: tensor for each in headers for name, tensor in each.tensors.items()}
 
     def identity(self) -> str:
         """Changes if any block is fitted again."""
