@@ -41,7 +41,6 @@ class Shapes(NamedTuple):
 class Peak(NamedTuple):
     mib: float
     estimate_mib: float
-    seconds: float
     fitted: str
     """A layer that is only rounded takes less memory, so the table says how many were not."""
 
@@ -93,7 +92,7 @@ def measure(shapes: Shapes, case: Case, work: Path, data: Path) -> Peak:
     layers = json.loads(run.printed)["layers"]
     fitted = f"{sum(layer['fitted'] for layer in layers)} of {len(layers)}"
     shutil.rmtree(work)
-    return Peak(run.peak_mib, plan["fitting"]["memory_bytes"] / 2**20, run.seconds, fitted)
+    return Peak(run.peak_mib, plan["fitting"]["memory_bytes"] / 2**20, fitted)
 
 
 def faults(name: str, peaks: list[float]) -> Iterator[str]:
@@ -119,13 +118,13 @@ def _peaks(name: str, folder: Path) -> dict[Case, Peak]:
     return peaks
 
 
-def _table(name: str, peaks: dict[Case, Peak]) -> str:
-    header = "Blocks", "`--tokens`", "Peak, MiB", "Estimate, MiB", "Time, s", "Layers fitted"
+def _table(name: str, peaks: dict[Case, Peak], threads: int) -> str:
+    header = "Blocks", "`--tokens`", "Peak, MiB", "Estimate, MiB", "Layers fitted"
     rows = [
         (str(blocks), f"{tokens:,}", *(f"{figure:.0f}" for figure in figures), fitted)
         for (blocks, tokens), (*figures, fitted) in peaks.items()
     ]
-    caption = f"The shapes of `{name}`, on {THREADS} threads of {report.processor()}."
+    caption = f"The shapes of `{name}`, on {report.processor()}. Threads: {threads}."
     return f"{caption}\n\n{report.table(header, rows)}"
 
 
@@ -133,15 +132,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--work", type=Path, help="keeps the figures, and reuses those in it")
+    parser.add_argument("--threads", type=int, default=THREADS)
     arguments = parser.parse_args()
 
-    processes.use_threads(THREADS)
+    processes.use_threads(arguments.threads)
     processes.BUILD.mkdir(exist_ok=True)
     found: list[str] = []
     with tempfile.TemporaryDirectory(prefix="memory-", dir=processes.BUILD) as folder:
         for name in arguments.only:
             peaks = _peaks(name, arguments.work or Path(folder))
-            text = _table(name, peaks)
+            text = _table(name, peaks, arguments.threads)
             print(f"\n{text}", flush=True)
             report.put_on_page(f"memory {name}", text, PAGE)
             found += faults(name, [peak.mib for peak in peaks.values()])

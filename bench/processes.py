@@ -23,6 +23,7 @@ class Run(NamedTuple):
     seconds: float
     peak_mib: float = 0
     printed: str = ""
+    cpu_seconds: float = 0
 
 
 def use_threads(count: int) -> None:
@@ -45,10 +46,15 @@ def peer(script: str, *arguments: object) -> Run:
 
 def _measure(python: Path, script: str, arguments: tuple[object, ...]) -> Run:
     command = [str(python), "-c", f"{script}\n{_PRINT_PEAK}", *map(str, arguments)]
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), _cpu_seconds()
     process = subprocess.run(command, capture_output=True, text=True, check=False)
     seconds = time.perf_counter() - start
     if process.returncode:
         raise RuntimeError(process.stderr)
     printed, _, peak = process.stdout.rstrip().rpartition("\n")
-    return Run(seconds, int(peak) / 1024, printed)
+    return Run(seconds, int(peak) / 1024, printed, _cpu_seconds() - cpu_start)
+
+
+def _cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system

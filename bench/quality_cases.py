@@ -28,8 +28,8 @@ def beside_peer(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
     ours, theirs = work.with_data(_SCHEME), work.peer()
     mine, peers = _evaluate(work, [ours, theirs], arguments.test_tokens)["checkpoints"]
     yield "Tool", "KL divergence", "Same top token", "Time, s", "Peak, MiB", "Threads"
-    yield "lowcast", *_quality_and_cost(mine, ours)
-    yield "llm-compressor", *_quality_and_cost(peers, theirs)
+    yield "lowcast", *_quality_and_cost(mine, ours, ours.seconds)
+    yield "llm-compressor", *_quality_and_cost(peers, theirs, theirs.seconds)
     ratios = (
         mine["kl"] / peers["kl"],
         ours.seconds / theirs.seconds,
@@ -64,9 +64,9 @@ def every_scheme(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
 def curve(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
     made = [work.with_data(_SCHEME, tokens) for tokens in arguments.tokens]
     found = _evaluate(work, made, arguments.test_tokens)["checkpoints"]
-    yield "`--tokens`", "KL divergence", "Same top token", "Time, s", "Peak, MiB", "Threads"
+    yield "`--tokens`", "KL divergence", "Same top token", "CPU time, s", "Peak, MiB", "Threads"
     for tokens, each, run in zip(arguments.tokens, found, made, strict=True):
-        yield f"{tokens:,}", *_quality_and_cost(each, run)
+        yield f"{tokens:,}", *_quality_and_cost(each, run, run.cpu_seconds)
 
 
 def _evaluate(work: Work, made: Sequence[Made], tokens: int) -> Any:
@@ -75,8 +75,8 @@ def _evaluate(work: Work, made: Sequence[Made], tokens: int) -> Any:
     return json.loads(run.printed)
 
 
-def _quality_and_cost(found: dict[str, Any], made: Made) -> Row:
-    cost = f"{made.seconds:.0f}", f"{made.peak_mib:.0f}", str(made.threads)
+def _quality_and_cost(found: dict[str, Any], made: Made, seconds: float) -> Row:
+    cost = f"{seconds:.0f}", f"{made.peak_mib:.0f}", str(made.threads)
     return _kl(found), f"{found['top1']:.1%}", *cost
 
 
@@ -110,7 +110,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--model", default=text_sets.MODEL)
     parser.add_argument("--work", type=Path, help="keeps the checkpoints, and reuses those in it")
     parser.add_argument("--threads", type=int, default=THREADS)
-    counts = [8192, TOKENS, 32_768, 65_536, 131_072]
+    counts = [2048, 8192, 32_768, 131_072]
     parser.add_argument("--tokens", nargs="+", type=int, default=counts, help="the curve's points")
     parser.add_argument("--test-tokens", type=int, default=text_sets.TOKENS["test"])
     arguments = parser.parse_args()

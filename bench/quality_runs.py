@@ -23,6 +23,7 @@ class Made:
     seconds: float
     peak_mib: float
     threads: int
+    cpu_seconds: float
 
 
 class Work:
@@ -91,5 +92,5 @@ class Work:
             run = make(output)
             (place / "printed.txt").write_text(run.printed)
             took = {"seconds": run.seconds, "peak_mib": run.peak_mib, "threads": self._threads}
-            record.write_text(json.dumps(took))
+            record.write_text(json.dumps(took | {"cpu_seconds": run.cpu_seconds}))
         return Made(output, **json.loads(record.read_text()))

@@ -107,7 +107,7 @@ def of_fitting(layers: Sequence[Layer]) -> Iterator[str]:
         yield _listed("No token reached {}, rounded as without data", unreached)
     if scarce:
         yield _listed("Few tokens reached {}, so more data would help there", scarce)
-    yield "Fitting lowers the weights' SQNR by design, so that figure does not judge this model."
+    yield "Fitting moves the weights on purpose, so their SQNR does not judge this model."
 
 
 def held_out_figures(held_out: HeldOut) -> list[tuple[str, str, str]]:

@@ -120,7 +120,7 @@ def test_a_run_leaves_the_stream_as_it_was(saved, tmp_path):
             block.run(stream, 0, Spoiler())
         assert_same(block.run(stream, 0, Watcher()), expected)
         block.advance(stream, Watcher())
-        assert_same(block.hidden(stream, 0), expected)
+        assert_same(stream.hidden(0), expected)
         assert len(calls) == 2 + len(BATCHES)
         with pytest.raises(ValueError, match="before block 1, not 0"):
             block.run(stream, 0, Watcher())

@@ -9,7 +9,7 @@ import torch
 from checkpoint_files import read_tensors
 from fitted_runs import narrow_tokens, write_narrow_text
 from lowcast.checkpoint import dequantize, quantize
-from lowcast.checkpoint._fitting import gathering
+from lowcast.checkpoint._fitting import stages
 from lowcast.checkpoint._fitting.sums import Sums
 from lowcast.checkpoint._methods import calibrated
 from lowcast.checkpoint._methods.column_factors import InputSizes, column_factors
@@ -112,7 +112,7 @@ def save_uneven(family, folder, **config):
 
 @torch.no_grad()
 def error_of(model, folder):
-    dequantize(folder, folder.with_suffix(".float"))
+    dequantize(folder, folder.with_suffix(".float"), "float32")
     loaded = type(model).from_pretrained(folder.with_suffix(".float"))
     labels = {"labels": OTHER_TOKENS} if model.config.is_encoder_decoder else {}
     exact, near = (each(input_ids=OTHER_TOKENS, **labels) for each in (model, loaded))
@@ -131,11 +131,19 @@ def fit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gemma3", "gemma3n", "gpt_neox", "opt", "qwen3_next", "bert", "t5"]
+    ("family", "dtype"),
+    [
+        ("llama", torch.float16),
+        ("gemma3", torch.bfloat16),
+        *(
+            (name, torch.float32)
+            for name in ("gemma3n", "gpt_neox", "opt", "qwen3_next", "bert", "t5")
+        ),
+    ],
 )
-def test_rescaling_leaves_the_float_model_as_it_was(tmp_path, fit, family):
+def test_rescaling_leaves_the_float_model_as_it_was(tmp_path, fit, family, dtype):
     """In int8, a factor that nothing made up for would be many times the error of rounding."""
-    model = save_uneven(family, tmp_path / "source")
+    model = save_uneven(family, tmp_path / "source", dtype=dtype).float()
     assert fit("fitted", "w8a8").fitting.is_rescaled
     quantize(tmp_path / "source", tmp_path / "plain", "w8a8", loader="lowcast")
     assert error_of(model, tmp_path / "fitted") < 2 * error_of(model, tmp_path / "plain")
@@ -154,11 +162,30 @@ def test_rescaling_helps_and_can_be_turned_off(tmp_path, fit):
         assert (all(kept), "adapter (LoRA)" in card) == (not is_on, is_on)
 
 
-def test_no_result_depends_on_a_budget(tmp_path, fit, monkeypatch):
+def test_a_model_that_brings_an_adapter_is_not_rescaled(tmp_path, fit):
+    save_model("llama", tmp_path / "source", num_hidden_layers=1)
+    (tmp_path / "source/speech").mkdir()
+    (tmp_path / "source/speech/adapter_config.json").write_text("{}")
+    report = fit("out")
+    assert "speech/adapter_config.json" in report.copied_files
+    assert not report.fitting.is_rescaled
+
+
+def test_a_branch_that_is_skipped_gives_what_it_would_have(tmp_path, fit, monkeypatch):
+    save_uneven("gpt_neox", tmp_path / "source")
+    skipping = fit("skipping").held_out.kl
+    monkeypatch.setattr(stages, "_branch", lambda *_: None)
+    assert fit("running").held_out.kl == pytest.approx(skipping, rel=0.3)
+    first, second = (read_tensors(tmp_path / name) for name in ("skipping", "running"))
+    # The next block is fitted to what the branches gave.
+    name = "gpt_neox.layers.1.attention.query_key_value.weight_packed"
+    assert (first[name] == second[name]).mean() > 0.5
+
+
+def test_no_result_depends_on_the_budget(tmp_path, fit, monkeypatch):
     save_uneven("deepseek_v3", tmp_path / "source", num_hidden_layers=2)
     fit("roomy")
     monkeypatch.setattr(blocks, "STORE_BUDGET", 0)
-    monkeypatch.setattr(gathering, "SUMS_BUDGET", 0)
     fit("tight")
     roomy, tight = (tmp_path / name / "model.safetensors" for name in ("roomy", "tight"))
     assert roomy.read_bytes() == tight.read_bytes()

@@ -64,6 +64,20 @@ def assert_resumes(count):
     assert not STATE.parent.exists()
 
 
+def test_rescaled_norms_outlast_an_interruption():
+    options = OPTIONS | {"scheme": "w4a16"}
+    assert quantize("source", "whole", **options).fitting.is_rescaled
+
+    def stop(stage, done, total):
+        if done == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        quantize("source", "out", **options, on_block=stop)
+    assert quantize("source", "out", **options, device="cpu:0").fitting.resumed_blocks == 2
+    assert contents(Path("out")) == contents(Path("whole"))
+
+
 # The kill comes at the first flush after a file appears. The numbers are the blocks then finished.
 KILL_POINTS = {
     "fitting/block-0/layers.safetensors": 0,

@@ -66,8 +66,8 @@ def test_records_that_are_there_many_times(length):
 
 def test_new_text_is_found_behind_a_repeat():
     first, new = cut(words(2044)), cut(words(1022, seed=1))
-    result = checked_split([*first, *first[:2], *new], 2048)
-    assert np.array_equal(result.held_out, new[:1])
+    result = checked_split([*first, first[0], *new], 2048)
+    assert np.array_equal(result.held_out, [new[0][:256]])
 
 
 @pytest.mark.parametrize("limit", [4096, 100_000])

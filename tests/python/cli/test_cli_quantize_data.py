@@ -57,7 +57,7 @@ def _no_weight_is_read(monkeypatch):
 def test_the_report_ends_with_the_held_out_figures_and_the_card_has_them(run):
     output, errors = run(COMMAND)
     expected = [
-        r"Fitting 2 blocks on 512 tokens, and measuring on 128, on cpu",
+        r"Fitting 2 blocks on 512 tokens, and measuring on 64, on cpu",
         r"It needs about [\d.]+ MB of memory and [\d.]+ kB of disk",
         r"Wrote out in",
         r"one narrow topic",

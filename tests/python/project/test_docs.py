@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from lowcast._files import hub
 ROOT = Path(__file__).parents[3]
 BLOCK = re.compile(r"^ *```(\w+)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^(?:\$ )?lowcast ((?:.*\\\n)*.*)\n((?:(?!\$ |lowcast ).*\n)*)", re.MULTILINE)
+TEXT_MAKER = re.compile(r'^python -c "(.*)" > (\S+)$', re.MULTILINE)
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 WALKTHROUGHS = [ROOT / "README.md", ROOT / "docs/guides/tutorial.md"]
@@ -97,6 +100,8 @@ def test_a_hub_model_is_quantized_and_answers(page, capsys, monkeypatch):
     except ConnectionError as error:
         pytest.skip(f"the hub cannot be reached: {error}")
     monkeypatch.setenv("COLUMNS", "80")
+    for code, file in TEXT_MAKER.findall(page.read_text(encoding="utf-8")):
+        Path(file).write_bytes(subprocess.check_output([sys.executable, "-c", code]))
     for arguments, shown in commands(page):
         assert _cli.main(arguments) == 0
         printed = [line.rstrip() for line in capsys.readouterr().out.splitlines()]

@@ -46,10 +46,10 @@ def replacing(
         for name, layer in planned.items()
         if (rounding := rounding_of(layer.scheme, layer.input_scales, with_offset=with_offset))
     }
-    return Candidate(model, lambda: _Replaced(roundings, planned, weights or _nearest))
+    return Candidate(model, lambda: _Replaced(roundings, planned, weights or plainly_rounded))
 
 
-def _nearest(layer: PlannedLayer) -> QuantizedTensor:
+def plainly_rounded(layer: PlannedLayer) -> QuantizedTensor:
     return nearest(layer.weight.read(0, layer.weight.rows, FLOAT32), layer.scheme, layer.dtype)
 
 

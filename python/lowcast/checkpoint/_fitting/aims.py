@@ -55,8 +55,8 @@ class Aims(Watcher):
 
     def product(self, layer: BlockLayer, x: Tensor) -> Tensor:
         if layer.name in self.sensitivity.outlets:
-            hidden = self._block.hidden(self._stream, self._batch)
-            for fed, weights in self.sensitivity.weigh(layer, x, hidden, self._batch).items():
+            hidden = self._stream.hidden(self._batch)
+            for fed, weights in self.sensitivity.weigh(layer, x, hidden).items():
                 self.weights.add(fed, self._batch, weights)
         output = layer.multiply(x)
         if stage := self._stages.get(layer.name):

@@ -28,7 +28,7 @@ class Norm(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Each input column is in proportion to one of this layer's outputs, which `of_column` gives."""
+    """Each input column is in proportion to the output of this layer that `of_column` gives."""
 
     layer: BlockLayer
     of_column: Tensor
@@ -88,9 +88,8 @@ def _rows(probe: Probe, stage: Stage, layer: BlockLayer) -> Rows | None:
     factors = _distinct(count, x)
     changed = Probe(probe.block, probe.sample, {layer.name: lambda output: output * factors})
     ratios = (as_rows(changed.calls[stage.first.name].x) * x).sum(0) / x.square().sum(0)
-    of_column = (
-        ((ratios / _LEAST_FACTOR - 1) * count).nan_to_num_().round_().long().clamp_(0, count - 1)
-    )
+    ranks = ((ratios / _LEAST_FACTOR - 1) * count).nan_to_num_().round_().long()
+    of_column = factors.argsort()[ranks.clamp_(0, count - 1)]
     is_whole = len(of_column.unique()) == count
     if is_whole and _scales_only(probe, changed, stage, factors[of_column]):
         return Rows(layer, of_column.cpu())
@@ -98,7 +97,9 @@ def _rows(probe: Probe, stage: Stage, layer: BlockLayer) -> Rows | None:
 
 
 def _distinct(count: int, like: Tensor) -> Tensor:
-    return _LEAST_FACTOR * (1 + torch.arange(count).to(like) / count)
+    """In no order, so that it shows if neighbouring columns are mixed."""
+    ranks = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    return _LEAST_FACTOR * (1 + ranks.to(like) / count)
 
 
 def _scales_only(probe: Probe, changed: Probe, stage: Stage, factors: Tensor) -> bool:

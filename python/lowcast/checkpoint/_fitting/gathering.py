@@ -1,6 +1,6 @@
 """Runs the quantized stream up to a stage, and sums its inputs against the float model's aims."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from lowcast.checkpoint._fitting.aims import Aims
 from lowcast.checkpoint._fitting.notes import Notes
@@ -8,25 +8,24 @@ from lowcast.checkpoint._fitting.passes import Passes
 from lowcast.checkpoint._fitting.stages import LayerSet, Stage
 from lowcast.checkpoint._fitting.sums import Sums, capped
 
-# The sums of as many experts as fit in this are gathered in one pass.
-SUMS_BUDGET = 256 << 20
-
 
 class Gatherer:
     def __init__(self, aims: Aims, floats: Passes, ours: Passes) -> None:
         self.ours = ours
         self._aims = aims
         self._floats = floats
+        self._batches = range(len(ours.stream))
         self._inputs = Notes(ours.stream.store)
 
     def sums(self, stage: Stage) -> Iterator[Sums]:
-        """Those of each of the stage's sets."""
-        if not stage.first.is_expert:
-            yield self._of_dense(stage)
-            return
-        step = max(SUMS_BUDGET // Sums.bytes_for(stage.first.shape[1]), 1)
-        for start in range(0, len(stage.sets), step):
-            yield from self._of_experts(stage, stage.sets[start : start + step])
+        """Those of each of the stage's sets, of which only one need be in memory."""
+        self.ours.release()
+        if stage.first.is_expert:
+            self._note_experts(stage)
+        for layers in stage.sets:
+            sums = self._of_expert(layers) if stage.first.is_expert else self._of_dense(stage)
+            self.ours.release()
+            yield sums
 
     def finish(self, stage: Stage) -> None:
         """The stage's layers are quantized now."""
@@ -35,8 +34,8 @@ class Gatherer:
 
     def _of_dense(self, stage: Stage) -> Sums:
         sums = Sums(stage.sets[0], aims_at_outputs=stage.aims_at_outputs)
-        for batch in range(len(self.ours.stream)):
-            seen = self.ours.watch(batch, stage, stage.sets)
+        for batch in self._batches:
+            seen = self.ours.watch(batch, stage)
             aim, weights = self._aims.rows.take(stage, batch), self._aims.weights.take(stage, batch)
             if (z := seen.rows(stage.sets[0])) is None or aim is None:
                 continue
@@ -47,15 +46,22 @@ class Gatherer:
             sums.add(z, aim, capped(z) if weights is None else weights.to(z))
         return sums
 
-    def _of_experts(self, stage: Stage, sets: Sequence[LayerSet]) -> list[Sums]:
-        totals = [Sums(layers, aims_at_outputs=False) for layers in sets]
-        for batch in range(len(self.ours.stream)):
-            seen = self.ours.watch(batch, stage, sets)
-            wanted = self._floats.watch(batch, stage, sets, seen.routes)
-            for layers, sums in zip(sets, totals, strict=True):
+    def _note_experts(self, stage: Stage) -> None:
+        for batch in self._batches:
+            seen = self.ours.watch(batch, stage)
+            wanted = self._floats.watch(batch, stage, seen.routes)
+            for layers in stage.sets:
                 if (z := seen.rows(layers)) is not None:
                     # Without a router's output to repeat, the two may have had other tokens.
                     x = wanted.rows(layers) if seen.routes else None
-                    x = z if x is None or x.shape != z.shape else x
-                    sums.add(self.ours.roundings[layers[0].name](z), x, capped(z))
-        return totals
+                    self._aims.rows.add(layers, batch, z if x is None or x.shape != z.shape else x)
+                    self._inputs.add(layers, batch, z)
+
+    def _of_expert(self, layers: LayerSet) -> Sums:
+        sums, device = Sums(layers, aims_at_outputs=False), layers[0].device
+        for batch in self._batches:
+            z, x = self._inputs.take(layers, batch), self._aims.rows.take(layers, batch)
+            if z is not None and x is not None:
+                z = self.ours.roundings[layers[0].name](z.to(device))
+                sums.add(z, x.to(device), capped(z))
+        return sums

@@ -1,6 +1,7 @@
 """Runs a block on one stream's batches, as far as a stage needs."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,11 +15,15 @@ from lowcast.checkpoint._fitting.notes import Notes, as_rows, first_state
 from lowcast.checkpoint._fitting.stages import Branch, LayerSet, Stage
 from lowcast.checkpoint._forward import calls
 from lowcast.checkpoint._forward.block import Block, BlockLayer, Watcher
+from lowcast.checkpoint._forward.rounding import dequantized
 from lowcast.checkpoint._forward.stream import Stream
 from lowcast.checkpoint._streamed import Array
 
 Rounding = Callable[[Tensor], Tensor]
 Routes = Mapping[str, list[Any]]
+
+# A block this small is left in memory, since fresh pages would cost a tenth of its time.
+_FEW_WEIGHTS = 1 << 23
 
 
 class _SeenEnoughError(Exception):
@@ -63,17 +68,16 @@ class Passes(Watcher):
         self._branches: dict[str, Branch] = {}
         self._outputs = Notes(stream.store)
         self._batch = 0
+        self._is_large = sum(math.prod(x.shape) for x in block.layers.values()) > _FEW_WEIGHTS
 
     def product(self, layer: BlockLayer, x: Tensor) -> Tensor:
         if layer.name not in self.codes:
             return layer.multiply(x)
         return self._multiply(layer, self.roundings[layer.name](x))
 
-    def watch(
-        self, batch: int, stage: Stage, sets: Collection[LayerSet], routes: Routes | None = None
-    ) -> Seen:
-        """The inputs of these sets. With `routes` of another pass, experts get the same tokens."""
-        spy, reader = _Spy(self, stage, sets, routes or {}), stage.sum_reader
+    def watch(self, batch: int, stage: Stage, routes: Routes | None = None) -> Seen:
+        """The inputs of the stage. With `routes` of another pass, experts get the same tokens."""
+        spy, reader = _Spy(self, stage, routes or {}), stage.sum_reader
 
         def stop_at_sum(_: nn.Module, args: Any, kwargs: Any) -> None:
             spy.seen.residual = as_rows(first_state(args, kwargs))
@@ -94,7 +98,12 @@ class Passes(Watcher):
             if (rows := inputs.take(stage, batch)) is not None:
                 self._outputs.add(layer.name, batch, self._multiply(layer, rows.to(layer.device)))
         self._branches[layer.name] = branch
-        self._weights.clear()
+
+    def release(self) -> None:
+        """Frees all weights in float, to make room for a stage's sums or for its solver."""
+        if self._is_large:
+            self._weights.clear()
+            self.block.release()
 
     def advance(self) -> None:
         def next_batch() -> None:
@@ -109,7 +118,7 @@ class Passes(Watcher):
         weight = self._weights.get(layer.name)
         if weight is None:
             codes, factors = self.codes[layer.name]
-            weight = torch.from_numpy(codes.dequantize()).div_(torch.from_numpy(factors)).to(x)
+            weight = dequantized(codes).div_(torch.from_numpy(factors)).to(x)
             if not layer.is_expert:
                 self._weights[layer.name] = weight
         return functional.linear(x, weight, layer.bias)
@@ -127,23 +136,21 @@ class Passes(Watcher):
 
 
 class _Spy(Watcher):
-    def __init__(
-        self, passes: Passes, stage: Stage, sets: Collection[LayerSet], routes: Routes
-    ) -> None:
+    def __init__(self, passes: Passes, stage: Stage, routes: Routes) -> None:
         self.seen = Seen()
         self._passes = passes
         self._stage = stage
-        self._names = {layers[0].name for layers in sets}
-        self._idle = stage.idle_experts(passes.block, sets)
+        self._names = {layers[0].name for layers in stage.sets}
+        # Experts' outputs are of no use to this pass, nor is that of a layer which runs once.
+        self._idle = {each.name for each in stage.layers if each.is_expert or stage.runs_once}
         self._routes = {router: iter(outputs) for router, outputs in routes.items()}
 
     def product(self, layer: BlockLayer, x: Tensor) -> Tensor:
-        is_watched = layer.name in self._names
-        if is_watched:
+        if layer.name in self._names:
             self.seen.inputs.setdefault(layer.name, []).append(x)
             if self._stage.runs_once and self._stage.sum_reader is None:
                 raise _SeenEnoughError
-        if layer.name in self._idle or (is_watched and self._stage.runs_once):
+        if layer.name in self._idle:
             nothing = x.new_zeros(*x.shape[:-1], layer.shape[0])
             return nothing if layer.bias is None else nothing.add_(layer.bias)
         return self._passes.product(layer, x)

@@ -61,7 +61,7 @@ class Probe(Watcher):
     ) -> None:
         self.block = block
         self.sample = sample
-        self.hidden = block.hidden(sample, 0)
+        self.hidden = sample.hidden(0)
         self.calls: dict[str, Call] = {}
         self.counts: Counter[str] = Counter()
         self.states: dict[nn.Module, Tensor] = {}

@@ -31,12 +31,11 @@ def rescale_stage(
     weights = [layer.weight.cpu().numpy() for layer in stage.layers]
     if isinstance(feeder, Norm):
         return _through_norm(block, feeder, column_factors(scheme, weights, sizes))
-    factors = column_factors(scheme, weights, sizes, ties=feeder.of_column.numpy())
-    by_row = np.empty(feeder.layer.shape[0], FLOAT32)
-    by_row[feeder.of_column.numpy()] = factors
-    name = feeder.layer.name
-    fitted[name] = _with_rows_divided(fitted[name], planned[name], by_row)
-    return factors, _divided(block, feeder.layer.bias, by_row)
+    name, ties = feeder.layer.name, feeder.of_column.numpy()
+    wanted = np.empty(feeder.layer.shape[0], FLOAT32)
+    wanted[ties] = column_factors(scheme, weights, sizes, ties)
+    fitted[name], by_row = _through_rows(fitted[name], planned[name], wanted)
+    return by_row[ties], _divided(block, feeder.layer.bias, by_row)
 
 
 def _through_norm(block: Block, norm: Norm, wanted: Array) -> tuple[Array, dict[str, Array]]:
@@ -52,12 +51,19 @@ def _through_norm(block: Block, norm: Norm, wanted: Array) -> tuple[Array, dict[
     return factors, changed | _divided(block, getattr(norm.module, "bias", None), factors)
 
 
-def _with_rows_divided(layer: FittedLayer, planned: PlannedLayer, by_row: Array) -> FittedLayer:
-    """Its scales are rounded again, which moves a weight far less than its code's rounding did."""
+def _through_rows(
+    layer: FittedLayer, planned: PlannedLayer, wanted: Array
+) -> tuple[FittedLayer, Array]:
+    """The layer with its scales divided and rounded again, and the factor that each row got.
+
+    With one scale to a row that factor is exact. With more, each is off by far less than a code.
+    """
     q = layer.quantized
-    scale = (q.scale / by_row[:, None]).astype(planned.dtype).astype(FLOAT32)
+    scale = (q.scale / wanted[:, None]).astype(planned.dtype).astype(FLOAT32)
     quantized = lowcast.QuantizedTensor(q.codes, q.format, scale, block=q.block)
-    return replace(layer, quantized=quantized)
+    before, after = q.scale.sum(axis=1), scale.sum(axis=1)
+    factors = np.divide(before, after, out=wanted.copy(), where=after > 0)
+    return replace(layer, quantized=quantized), factors
 
 
 def _divided(block: Block, bias: Tensor | None, factors: Array) -> dict[str, Array]:

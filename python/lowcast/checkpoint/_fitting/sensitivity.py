@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from lowcast.checkpoint._fitting.notes import as_rows
 from lowcast.checkpoint._fitting.stages import Stage
 from lowcast.checkpoint._fitting.sums import Gram, row_norms
 from lowcast.checkpoint._forward.block import BlockLayer
@@ -26,6 +27,7 @@ class Sensitivity:
         self._traced = {layer.name for stage in self._stages for layer in stage.layers}
         self.outlets = {stage.outlet for stage in self._stages}
         self._outputs: dict[str, Tensor] = {}
+        self._sent: dict[str, Tensor] = {}
         self._sizes: dict[str, Tensor] = {}
         self._couplings: dict[str, Gram] = {}
 
@@ -37,21 +39,18 @@ class Sensitivity:
         self._outputs[layer.name] = output.requires_grad_()
         return output.clone()  # The model may change it in place.
 
-    def weigh(
-        self, outlet: BlockLayer, x: Tensor, hidden: Tensor, seed: int
-    ) -> dict[Stage, Tensor]:
+    def weigh(self, outlet: BlockLayer, x: Tensor, hidden: Tensor) -> dict[Stage, Tensor]:
         """For each stage that led to the outlet's input `x`, a column of weights for its tokens."""
         torch.set_grad_enabled(False)
         outputs, self._outputs = self._outputs, {}
         if not (outputs and x.requires_grad):
             return {}
-        shape = x.numel() // x.shape[-1], outlet.shape[0]
-        signs = torch.randint(2, shape, generator=torch.Generator().manual_seed(seed)).to(x) - 0.5
-        if hidden.numel() == signs.numel():
-            signs /= row_norms(hidden.reshape(shape))  # The next norm divides by about this.
+        sent, hidden = self._signs_through(outlet, x.numel() // x.shape[-1]), as_rows(hidden)
+        if len(hidden) == len(sent):
+            sent = sent / row_norms(hidden)  # The next norm divides by about this.
         try:
             found = torch.autograd.grad(
-                x, list(outputs.values()), (signs @ outlet.weight).view_as(x), allow_unused=True
+                x, list(outputs.values()), sent.view_as(x), allow_unused=True
             )
         except torch.OutOfMemoryError:
             raise
@@ -72,6 +71,14 @@ class Sensitivity:
         """The sum over tokens of the outer product of the layer's gradient."""
         coupling = self._couplings.pop(layer.name, None)
         return None if coupling is None else coupling.total().cpu().numpy()
+
+    def _signs_through(self, outlet: BlockLayer, tokens: int) -> Tensor:
+        """Every batch gets the same, which saves a product."""
+        if len(self._sent.get(outlet.name, ())) < tokens:
+            shape, generator = (tokens, outlet.shape[0]), torch.Generator().manual_seed(0)
+            signs = torch.randint(2, shape, generator=generator).to(outlet.weight) - 0.5
+            self._sent[outlet.name] = signs @ outlet.weight
+        return self._sent[outlet.name][:tokens]
 
     def _energy(self, layer: BlockLayer, gradient: Tensor) -> Tensor:
         """What each token would lose by errors in proportion to the layer's weights."""

@@ -62,14 +62,6 @@ class Stage:
         is_alone = len(self.sets[0]) == 1 and not (self.outlet or self.first.is_expert)
         return self.sum_reader is not None or (is_alone and rows <= columns)
 
-    def idle_experts(self, block: Block, sets: Collection[LayerSet]) -> set[str]:
-        """The experts' layers on which the inputs of these of its sets do not depend."""
-        if not self.first.is_expert:
-            return set()
-        others = {_expert(each[0]) for each in self.sets} - {_expert(each[0]) for each in sets}
-        idle = (layer for layer in block.layers.values() if _expert(layer) in others)
-        return {layer.name for layer in (*idle, *self.layers)}
-
 
 def find_stages(probe: Probe, names: Collection[str]) -> list[Stage]:
     """For those of the named layers that text reaches, in the order in which they run."""
@@ -104,16 +96,12 @@ def _kind(layer: BlockLayer) -> str:
     return _EXPERT_NUMBER.sub("*", layer.name) if layer.is_expert else layer.name
 
 
-def _expert(layer: BlockLayer) -> str:
-    return layer.name.rpartition(".")[0]
-
-
 def _sets_of_experts(block: Block, names: Collection[str], like: LayerSet) -> tuple[LayerSet, ...]:
     kinds = set(map(_kind, like))
     sets: dict[str, list[BlockLayer]] = {}
     for name, layer in block.layers.items():
         if name in names and layer.is_expert and _kind(layer) in kinds:
-            sets.setdefault(_expert(layer), []).append(layer)
+            sets.setdefault(layer.name.rpartition(".")[0], []).append(layer)
     return tuple(map(tuple, sets.values()))
 
 

@@ -74,10 +74,6 @@ class Sums:
         self._hessian = Gram(columns, device)
         self._cross = torch.zeros(rows if aims_at_outputs else columns, columns, device=device)
 
-    @staticmethod
-    def bytes_for(columns: int) -> int:
-        return 2 * torch.float32.itemsize * columns**2
-
     def add(self, z: Tensor, aim: Tensor, weights: Tensor) -> None:
         """Each token's rows count as if multiplied by its entry of the column `weights`."""
         self.tokens += len(z)

@@ -66,8 +66,9 @@ class Block:
             on_batch()
         stream.position += 1
 
-    def hidden(self, stream: Stream, batch: int) -> Tensor:
-        return stream.hidden(batch)
+    def release(self) -> None:
+        """Frees the weights that were read. They are read again at the next need."""
+        self._weights.free()
 
     def _arguments(self, stream: Stream, batch: int) -> calls.Arguments:
         if stream.position != self.index:

@@ -74,6 +74,13 @@ class BlockModel:
         return self._route.head is None
 
     @property
+    def heads_with_scores(self) -> int:
+        """The attention's heads, if its code holds a score for each pair of tokens, or else 0."""
+        config = self._model.config.get_text_config()
+        is_eager = config._attn_implementation == "eager"
+        return int(getattr(config, "num_attention_heads", 0) or 0) if is_eager else 0
+
+    @property
     def layers(self) -> dict[str, BlockLayer]:
         """Those of all blocks and those outside, in the order of the steps."""
         steps = zip(self._route.outside, [*self._layers, {}], strict=True)

@@ -43,9 +43,6 @@ class Stream:
     def __len__(self) -> int:
         return len(self.batches)
 
-    def tokens(self, batch: int) -> int:
-        return int(self.batches[batch].size)
-
     def hidden(self, batch: int) -> Tensor:
         """The main hidden state: the next block's input, or else the last one's output."""
         slot = NEXT if NEXT in self._held[batch] else self.position - 1

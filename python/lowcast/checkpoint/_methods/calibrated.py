@@ -92,4 +92,5 @@ def _round(layer: PlannedLayer, rows: Array, inputs: FactoredHessian) -> lowcast
         (scheme.block_rows, scheme.block_columns or rows.shape[1]),
         scale_dtype=layer.dtype,
         microscaling=scheme.microscaling,
+        passes=1,
     )

@@ -34,6 +34,10 @@ _LITTER = re.compile(r"(.*/)?(\.DS_Store|\.gitattributes|__pycache__/[^/]+\.pyc)
 _STORED_BY_CONTENT = re.compile(r"(/blobs/[^/]+|[0-9a-f]{30}[^/]*)$")
 
 
+def is_adapter(file: str) -> bool:
+    return bool(_ADAPTER.fullmatch(file))
+
+
 @dataclass(frozen=True)
 class Copies:
     folder: ModelFolder
@@ -130,7 +134,7 @@ def _adapters(folder: ModelFolder, asked: Collection[str], quantizing: bool) -> 
     files = {
         file
         for file in folder.files
-        if _ADAPTER.fullmatch(file)
+        if is_adapter(file)
         and posixpath.dirname(file) not in snapshots
         and not (is_hidden(file) or needed_files.is_training_state(file))
     }

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lowcast import QuantizedTensor
-from lowcast.checkpoint._evaluation.candidates import replacing
+from lowcast.checkpoint._evaluation.candidates import plainly_rounded, replacing
 from lowcast.checkpoint._evaluation.measure import measure
 from lowcast.checkpoint._explain import explained
 from lowcast.checkpoint._fitting.block import fit_block, sample_of
@@ -13,11 +13,10 @@ from lowcast.checkpoint._forward.model import BlockModel
 from lowcast.checkpoint._forward.store import Store
 from lowcast.checkpoint._forward.windows import batches
 from lowcast.checkpoint._layers import PlannedLayer
-from lowcast.checkpoint._methods.nearest import round_rows
 from lowcast.checkpoint._plan import Fitted
 from lowcast.checkpoint._progress import OnProgress, start_progress
 from lowcast.checkpoint._report import HeldOut
-from lowcast.checkpoint._streamed import FLOAT32, Array
+from lowcast.checkpoint._streamed import Array
 from lowcast.checkpoint._with_data.estimate import STORE_BUDGET
 from lowcast.checkpoint._with_data.split import Split, count
 from lowcast.checkpoint._with_data.state import State
@@ -81,7 +80,7 @@ def measure_held_out(
     def codes(layer: PlannedLayer) -> QuantizedTensor:
         if stored := fitted.get(layer.module):
             return stored.read(layer, 0, layer.weight.rows)
-        return round_rows(layer, 0, layer.weight.read(0, layer.weight.rows, FLOAT32))
+        return plainly_rounded(layer)
 
     candidates = [
         replacing(rescaled, layers.values(), codes, with_offset=with_offset),

@@ -23,6 +23,7 @@ from lowcast.checkpoint._notes import RESCALED
 from lowcast.checkpoint._options import DEFAULT_LENGTH, DataOptions
 from lowcast.checkpoint._plan import Fitted, Plan
 from lowcast.checkpoint._progress import OnBlock, OnProgress
+from lowcast.checkpoint._publish.copies import is_adapter
 from lowcast.checkpoint._report import Fitting
 from lowcast.checkpoint._run.destination import Destination
 from lowcast.checkpoint._source import Source
@@ -31,6 +32,8 @@ from lowcast.checkpoint._with_data.blocks import Layers, fit_blocks, measure_hel
 from lowcast.checkpoint._with_data.estimate import Workload
 from lowcast.checkpoint._with_data.split import Split, count, least_tokens, split, tokens_to_read
 from lowcast.checkpoint._with_data.state import State
+
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
 @dataclass
@@ -47,6 +50,8 @@ class DataFitter:
     _fitting: Fitting = field(init=False)
 
     def prepare(self, plan: Plan, folder: ModelFolder) -> Fitting:
+        if any(map(is_adapter, plan.report.copied_files)):
+            self.options = replace(self.options, rescale=False)  # It must still fit the model.
         with quiet_transformers(keep_bars=False):
             model = BlockModel(plan.source, device=self.options.device)
             _layers_to_fit(model, plan)
@@ -116,12 +121,12 @@ class DataFitter:
         return split(windows, limit, cutter.opening), cutter.length
 
     def _fingerprint(self, source_identity: object, plan: Plan) -> str:
-        """Of all that a block's result and the measures depend on."""
+        """Of what the results depend on. A run that outgrows its device may go on on another."""
         layers = [(name, each.scheme, each.dtype) for name, each in plan.layers().items()]
         libraries = [version(name) for name in ("torch", "transformers")]
         parts = self._text.fitted, self._text.held_out
         lengths = [list(map(len, windows)) for windows in parts]
-        settings = self.with_offset, self.options.device, self.options.rescale
+        settings = self.with_offset, self.options.rescale
         facts = source_identity, layers, settings, libraries, lengths
         digest = hashlib.sha256(ascii(facts).encode())
         for windows in parts:
@@ -165,6 +170,8 @@ def _workload(model: BlockModel, plan: Plan, text: Split) -> Workload:
         ],
         hidden_size=model.hidden_size,
         tokens=count(text.fitted),
+        experts_per_token=plan.source.setting(*_EXPERTS_PER_TOKEN) or 1,
+        scores_per_token=model.heads_with_scores * max(map(len, text.fitted)),
         batch_tokens=max(batch.size for batch in batches(text.fitted)),
         output_bytes=report.output_bytes,
         quantized_bytes=report.output_bytes - sum(kept.bytes for kept in report.kept),
