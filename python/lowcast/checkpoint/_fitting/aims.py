@@ -15,6 +15,9 @@ from lowcast.checkpoint._fitting.sums import Columns, row_norms
 from lowcast.checkpoint._forward.block import Block, BlockLayer, Watcher
 from lowcast.checkpoint._forward.stream import Stream
 
+# To trace the sensitivity of every batch would add a tenth to the time of a fit.
+_TRACED_STEP = 3
+
 
 class Aims(Watcher):
     """Moves the stream on to the next block. Routed experts' aims wait for the other's routing.
@@ -69,7 +72,7 @@ class Aims(Watcher):
             elif stage.sum_reader is None:
                 unbiased = output if layer.bias is None else output - layer.bias
                 self.rows.add(stage, self._batch, unbiased)
-        return self.sensitivity.trace(layer, output)
+        return output if self._batch % _TRACED_STEP else self.sensitivity.trace(layer, output)
 
     @contextmanager
     def _watching_sums(self) -> Iterator[None]:

@@ -62,7 +62,7 @@ class Sensitivity:
             if each is not None and each.sum().isfinite()
         }
         return {
-            stage: sum(self._energy(each, gradients[each.name]) for each in stage.layers) ** 0.25
+            stage: _as_weights(sum(self._energy(x, gradients[x.name]) for x in stage.layers))
             for stage in self._stages
             if all(layer.name in gradients for layer in stage.layers)
         }
@@ -91,3 +91,9 @@ class Sensitivity:
         if layer.name not in self._sizes:
             self._sizes[layer.name] = layer.weight.square().mean()
         return norms.square() * self._sizes[layer.name]
+
+
+def _as_weights(energies: Tensor) -> Tensor:
+    """Their squares have the mean 1, like those of a batch that is not traced."""
+    squares = energies.sqrt().clamp_(min=1e-20)
+    return (squares / squares.mean()).sqrt_()

@@ -12,6 +12,8 @@ from lowcast.checkpoint._methods.column_factors import InputSizes
 _LEAST_BAND, _MOST_BANDS = 192, 16
 # No token's input counts as if it were more than this many times as long as the median one.
 _MOST_NORM = 4
+# A column's energy counts only by a small power, so one token in this many is enough for it.
+_ENERGY_STEP = 4
 
 
 def row_norms(rows: Tensor) -> Tensor:
@@ -32,9 +34,9 @@ class Columns:
         self._energy = self._peak = torch.zeros(())
 
     def add(self, rows: Tensor) -> None:
-        squares = rows.square()
-        self._energy = self._energy + (capped(rows).square().T @ squares)[0].cpu()
-        self._peak = self._peak.maximum(squares.amax(0).sqrt().cpu())
+        self._peak = self._peak.maximum(rows.amax(0).maximum(-rows.amin(0)).cpu())
+        rows = rows[::_ENERGY_STEP]
+        self._energy = self._energy + (capped(rows).square().T @ rows.square())[0].cpu()
 
     def sizes(self) -> InputSizes:
         return InputSizes(self._energy.numpy(), self._peak.numpy())

@@ -1,6 +1,5 @@
 """Gives a model weights that stay in the checkpoint's files until they are used."""
 
-import ctypes
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from lowcast._models.conv1d import is_conv1d
 from lowcast._models.roles import WEIGHT
 from lowcast._torch_base.linear import has_own_forward, is_linear
 from lowcast.checkpoint._forward import architecture, nested
+from lowcast.checkpoint._forward.heap import Heap
 from lowcast.checkpoint._forward.inventory import Inventory
 from lowcast.checkpoint._forward.layer import BlockLayer, Watcher
 from lowcast.checkpoint._forward.lazy import LazyWeight
@@ -26,8 +26,6 @@ from lowcast.checkpoint._streamed import StreamedTensor
 EXPERT_BUDGET = 1 << 30
 
 _NUMBERED_EXPERT = re.compile(r"\.experts\.\w*\d+\.")
-# glibc keeps what was freed between live blocks of memory, more with each block of the model.
-_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", int)
 
 
 class Weights:
@@ -42,6 +40,7 @@ class Weights:
         self.inventory = Inventory(model, source)
         self._trial: set[str] | None = None
         self.skips_embeddings = False
+        self._heap = Heap()
         self._model = model
         self._device = device
         self._watcher = Watcher()
@@ -69,6 +68,7 @@ class Weights:
         finally:
             self._watcher = before
             self._split_products.clear()
+            self._heap.trim_if_grown()
 
     @contextmanager
     def on_trial(self) -> Iterator[set[str]]:
@@ -85,7 +85,7 @@ class Weights:
     def free(self) -> None:
         self._kept.clear()
         self._expert_bytes = 0
-        _trim_heap(0)
+        self._heap.trim()
 
     def layers_in(self, name: str) -> list[BlockLayer]:
         """The checkpoint's layers that one of the model's tensors is made of."""

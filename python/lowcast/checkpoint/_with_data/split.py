@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from lowcast.checkpoint._streamed import Array
 
 _PASSAGE = 20
-_MOST_HELD_OUT = 4096
+_FEW_HELD_OUT, _MOST_HELD_OUT = 1024, 4096
 _LEAST_TOKENS, _ALWAYS_ENOUGH = 256, 2048
 # Some of the text beyond the limit may be of no use, as a repeat.
 _READ_AHEAD = 4
@@ -61,7 +61,8 @@ def split(windows: Sequence[Array], limit: int, opening: Sequence[int]) -> Split
 
 
 def _wish(limit: int) -> int:
-    return min(_MOST_HELD_OUT, limit // 8)
+    """Measuring runs three models and their heads, so a token costs about as much as one fitted."""
+    return min(_MOST_HELD_OUT, max(limit // 12, min(limit // 8, _FEW_HELD_OUT)))
 
 
 def _divide(windows: Iterable[Array], limit: int, start: Array) -> tuple[list[Array], list[Array]]:
