@@ -16,7 +16,7 @@ import processes
 import report
 import text_sets
 from lowcast.checkpoint._schemes import SCHEMES
-from quality_runs import TOKENS, Made, Work
+from quality_runs import Made, Work
 from report import Row
 from timing import THREADS
 

@@ -33,7 +33,9 @@ def checked_split(windows, limit):
     return result
 
 
-@pytest.mark.parametrize(("limit", "held"), [(2048, 256), (2000, 250), (12_288, 1024), (65_536, 4096)])
+@pytest.mark.parametrize(
+    ("limit", "held"), [(2048, 256), (2000, 250), (12_288, 1024), (65_536, 4096)]
+)
 def test_with_more_data_the_first_tokens_are_fitted_and_later_ones_held_out(limit, held):
     windows = cut(words(tokens_to_read(limit)))
     result = checked_split(windows, limit)

@@ -36,7 +36,7 @@ def sample_of(windows: Sequence[Array]) -> list[Array]:
     return [max(windows, key=len)[None, :_SAMPLE_TOKENS]]
 
 
-@torch.no_grad()
+@torch.no_grad()  # type: ignore[untyped-decorator]
 def fit_block(
     block: Block,
     layers: Mapping[str, PlannedLayer],
@@ -89,7 +89,7 @@ class _Fit:
 
     def add(self, stage: Stage, feeder: Feeder | None) -> None:
         calibrator = self._aims.calibrators.get(stage)
-        scales = calibrator and assess(stage.first.name, calibrator).scales
+        scales = None if calibrator is None else assess(stage.first.name, calibrator).scales
         factors = np.ones(stage.first.shape[1], FLOAT32)
         if feeder:
             sizes = self._aims.columns[stage].sizes()

@@ -43,15 +43,15 @@ def find_feeders(
     # A layer that only images reach could share a norm, and no probe would show it.
     if any(not x.is_expert and name not in probe.calls for name, x in probe.block.layers.items()):
         return {}
-    feeders, before = {}, None
+    feeders = {}
+    before: list[BlockLayer] = []
     for stage in stages:
         if stage.runs_once:
-            candidates = [] if before is None else before.layers[::-1]
-            rows = (_rows(probe, stage, x) for x in candidates if _scales_rows(planned[x.name]))
+            rows = (_rows(probe, stage, x) for x in before[::-1] if _scales_rows(planned[x.name]))
             feeder = _norm(probe, stage) or next(filter(None, rows), None)
             if feeder:
                 feeders[stage] = feeder
-        before = stage if stage.runs_once and not stage.branch else None
+        before = stage.layers if stage.runs_once and not stage.branch else []
     return feeders
 
 

@@ -36,12 +36,14 @@ def column_factors(
     ties = np.arange(len(inputs.energy)) if ties is None else ties
 
     def shared(values: Array) -> Array:
-        means: Array = (np.bincount(ties, values) / np.bincount(ties))[ties]
-        return means + 0.1 * np.median(means) + 1e-30
+        means = (np.bincount(ties, values) / np.bincount(ties))[ties]
+        floored: Array = means + 0.1 * np.median(means) + 1e-30
+        return floored
 
     # Where inputs are rounded too, a large column of them costs all the others their precision.
     exponent = 0.25 if scheme.activations else 0.1
-    factors = shared(inputs.energy) ** exponent / shared(sum(map(_shares, weights))) ** 0.25
+    shares = np.sum([_shares(weight) for weight in weights], axis=0)
+    factors = shared(inputs.energy) ** exponent / shared(shares) ** 0.25
     factors = (factors / np.median(factors)).clip(1 / _MOST_FACTOR, _MOST_FACTOR)
     peaks = np.zeros(len(ties))
     np.maximum.at(peaks, ties, inputs.peak)
