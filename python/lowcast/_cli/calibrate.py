@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub id or a model folder")
     add("--revision", metavar="R", help="a branch, a tag or a commit of a hub model")
-    add("--data", required=True, help=text_arguments.KINDS_OF_DATA)
+    add("--data", required=True, action=text_arguments.Once, help=text_arguments.KINDS_OF_DATA)
     text_arguments.add_arguments(parser)
     add("-o", "--output", default="calibration.json", metavar="FILE", help="default: %(default)s")
     add("--plot", metavar="FILE", help="draw the worst layers in a .png, .svg or .pdf file")

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("src", metavar="SRC", help="the original model: a folder or a hub id")
     add("quantized", metavar="QUANTIZED", nargs="+", help="the folders or hub ids to measure")
     add("--revision", metavar="R", help="if SRC is a hub id, its branch, tag or commit")
-    add("--data", required=True, help=text_arguments.KINDS_OF_DATA)
+    add("--data", required=True, action=text_arguments.Once, help=text_arguments.KINDS_OF_DATA)
     text_arguments.add_arguments(parser)
     add(
         "--tokens",

@@ -1,6 +1,7 @@
 """Write a quantized copy of a model, a few megabytes at a time. The same command resumes it."""
 
 import argparse
+import sys
 from contextlib import closing
 from functools import partial
 
@@ -60,6 +61,7 @@ def _add_data_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--data",
+        action=text_arguments.Once,
         help=f"text to fit the weights to, for a better model: {text_arguments.KINDS_OF_DATA}",
     )
     text_arguments.add_arguments(parser)
@@ -90,4 +92,12 @@ def run(arguments: argparse.Namespace) -> None:
         **{name: getattr(arguments, name) for name in _DATA_OPTIONS},
     )
     with closing(BlockProgress()) as progress:
-        conversion.run(partial(convert, on_block=progress), arguments)
+        try:
+            conversion.run(partial(convert, on_block=progress), arguments)
+        except KeyboardInterrupt:
+            if arguments.data:
+                print(
+                    "Interrupted. The same command goes on from the last finished block.",
+                    file=sys.stderr,
+                )
+            raise

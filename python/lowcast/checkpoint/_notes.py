@@ -127,7 +127,7 @@ def held_out_figures(held_out: HeldOut) -> list[tuple[str, str, str]]:
 def of_held_out(held_out: HeldOut) -> Iterator[str]:
     """What a reader of its figures must know."""
     if held_out.is_worse:
-        yield "On this text the result is WORSE than plain rounding, which needs no data."
+        yield "On this text the result is WORSE than plain rounding of the weights."
     if held_out.is_unseen:
         yield (
             "The held-out text is from the same data. If that has one narrow topic, these figures "

@@ -242,3 +242,8 @@ def test_the_standard_error_is_the_spread_of_the_mean_though_tokens_are_correlat
     samples = [sample() for _ in range(400)]
     spread = np.std([each.kl for each in samples])
     assert np.mean([each.kl_error for each in samples]) == pytest.approx(spread, rel=0.15)
+
+
+def test_an_input_of_one_token_does_not_make_the_mean_look_certain():
+    values = np.append(np.full(512, 0.5), 0.25)
+    assert quality._summary(values, [512, 1], 99)[1] > 0.01

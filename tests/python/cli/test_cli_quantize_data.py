@@ -235,3 +235,10 @@ def test_a_hub_models_weights_are_downloaded_only_for_the_work(run, tmp_path, mo
         run(COMMAND.replace("source out", "org/m from-hub"))
     run(COMMAND)
     assert len({Path(name, "model.safetensors").read_bytes() for name in ("out", "from-hub")}) == 1
+
+
+@pytest.mark.parametrize("command", ["quantize a b --scheme w4a16", "eval a b", "calibrate a"])
+def test_a_second_data_is_not_dropped(capsys, command):
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--data", "one.txt", "--data", "two.txt"])
+    assert "--data is given twice" in capsys.readouterr().err

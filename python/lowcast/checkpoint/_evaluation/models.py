@@ -36,10 +36,11 @@ def layer_roundings(checkpoint: Checkpoint, model: BlockModel) -> dict[str, Inpu
 def _outline(checkpoint: Checkpoint, model: BlockModel) -> Iterator[tuple[str, object]]:
     """Layers count by their order, since two files may have other names for them."""
     layers = model.layers
+    yield "its type", checkpoint.source.model_types[0]
     yield "its vocabulary's size", checkpoint.source.setting("vocab_size")
     yield "its number of blocks", model.block_count
     yield "its hidden size", model.hidden_size
     yield "its output", "hidden states" if model.is_encoder else "logits"
-    yield "its number of layers", len(layers)
+    yield "its number of linear layers", len(layers)
     for name, layer in layers.items():
         yield f"the shape of {name}", list(layer.shape)

@@ -99,7 +99,9 @@ def _summary(
     # The tokens of one input rise and fall together, so it is the inputs' sums that vary freely.
     starts = np.cumsum([0, *lengths[:-1]])
     excess = np.add.reduceat(values, starts, dtype=np.float64) - mean * np.array(lengths)
-    error = math.sqrt(excess @ excess * count / (count - 1)) / len(values) if count > 1 else None
+    # An input pulls the mean its way by its share of the tokens, which hides as much of its excess.
+    others = 1 - np.array(lengths) / len(values)
+    error = math.sqrt(excess @ (excess / others)) / len(values) if count > 1 else None
     return mean, error, float(np.percentile(values, percentile))
 
 

@@ -23,8 +23,8 @@ from lowcast.checkpoint._with_data.state import State
 
 Layers = Mapping[str, PlannedLayer]
 
-# Divergences that differ by less than this share are the same but for float arithmetic.
-_TIE = 1e-3
+# Divergences that differ by less than this are the same but for float arithmetic.
+_TIE = 1e-6
 
 
 def fit_blocks(
@@ -93,8 +93,7 @@ def measure_held_out(
     return HeldOut(
         tokens=count(text.held_out),
         is_unseen=text.is_unseen,
-        is_worse=own.nan_tokens > plain.nan_tokens
-        or own.divergence - plain.divergence > _TIE * abs(plain.divergence),
+        is_worse=own.nan_tokens > plain.nan_tokens or own.divergence - plain.divergence > _TIE,
         kl=own.kl,
         top1=own.top1,
         cosine=own.cosine,
