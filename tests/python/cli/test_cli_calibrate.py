@@ -76,7 +76,8 @@ def calibrate(llama, tmp_path, monkeypatch, capsys):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
         before = sorted(tmp_path.iterdir())
         capsys.readouterr()
-        status = main(["calibrate", str(model), "--data", name, *options])
+        own = () if "--data" in options else ("--data", name)
+        status = main(["calibrate", str(model), *own, *options])
         out, err = capsys.readouterr()
         if not fails:
             assert status == 0, err

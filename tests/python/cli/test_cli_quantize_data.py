@@ -19,7 +19,8 @@ from lowcast.checkpoint._with_data import blocks
 from support import run_python
 from text_models import save_model
 
-COMMAND = "quantize source out --scheme w4a16 --data secret.txt --tokens 512 --length 64"
+WITHOUT_DATA = "quantize source out --scheme w4a16 --tokens 512 --length 64"
+COMMAND = f"{WITHOUT_DATA} --data secret.txt"
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +82,7 @@ def test_the_report_ends_with_the_held_out_figures_and_the_card_has_them(run):
 
 def test_json_ends_with_them_too(run):
     Path("rows.jsonl").write_text(json.dumps({"body": Path("secret.txt").read_text()}))
-    report = json.loads(run(f"{COMMAND} --data rows.jsonl --field body --json").out)
+    report = json.loads(run(f"{WITHOUT_DATA} --data rows.jsonl --field body --json").out)
     assert list(report)[-1] == "held_out"
     same = checkpoint.quantize("source", "same", "w4a16", data="secret.txt", tokens=512, length=64)
     assert report["held_out"] == same.to_dict()["held_out"]
@@ -114,7 +115,7 @@ def test_figures_on_text_that_was_fitted_on_are_not_called_held_out(run):
 def test_very_many_tiny_documents(run):
     lines = (json.dumps({"text": f"w{n % 80} w{n // 80}"}) for n in range(170))
     Path("rows.jsonl").write_text("\n".join(lines))
-    report = json.loads(run(f"{COMMAND} --data rows.jsonl --json").out)
+    report = json.loads(run(f"{WITHOUT_DATA} --data rows.jsonl --json").out)
     assert (report["fitting"]["tokens"], report["held_out"]["tokens"]) == (459, 51)
 
 
@@ -165,7 +166,9 @@ def test_a_dry_run_estimates_from_the_headers(run):
 )
 def test_refusals(run, options, message, dry_run):
     write_narrow_text(Path("short.txt"), 100)
-    output, errors = run(f"{COMMAND} {options} {dry_run}", status=1)
+    output, errors = run(
+        f"{WITHOUT_DATA if '--data' in options else COMMAND} {options} {dry_run}", status=1
+    )
     assert re.fullmatch(f"lowcast: error: .*{message}.*\n", errors)
     assert (output, list(Path().glob("out*"))) == ("", [])
 
@@ -187,7 +190,7 @@ def test_data_in_the_destination_is_not_replaced(run):
     Path("folder").mkdir()
     Path("folder/text.txt").symlink_to("../out/README.md")
     for data in ("out/README.md", "folder"):
-        assert "holds the input" in run(f"{COMMAND} --data {data} --force", status=1).err
+        assert "holds the input" in run(f"{WITHOUT_DATA} --data {data} --force", status=1).err
 
 
 @pytest.mark.usefixtures("_no_weight_is_read")
