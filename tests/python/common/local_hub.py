@@ -34,6 +34,8 @@ class LocalHub:
             (datasets.config, "HF_DATASETS_CACHE", cache / "datasets"),
         ):
             monkeypatch.setattr(holder, name, value)
+        # transformers keeps its first client, and so the address of a hub that may be gone.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         monkeypatch.setenv("no_proxy", "*")
 
     def commit(self, repository, files):
