@@ -143,7 +143,8 @@ def main() -> None:
             peaks = _peaks(name, arguments.work or Path(folder))
             text = _table(name, peaks, arguments.threads)
             print(f"\n{text}", flush=True)
-            report.put_on_page(f"memory {name}", text, PAGE)
+            if f"<!-- memory {name} -->" in PAGE.read_text():
+                report.put_on_page(f"memory {name}", text, PAGE)
             found += faults(name, [peak.mib for peak in peaks.values()])
     if found:
         sys.exit("\n".join(found))
