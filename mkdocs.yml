@@ -89,5 +89,5 @@ nav:
       - Architecture: internals/architecture.md
       - Inside the core: internals/core.md
       - Running a model by blocks: internals/blocks.md
-      - internals/fitting.md
+      - Fitting weights to data: internals/fitting.md
       - Extending lowcast: internals/extending.md
