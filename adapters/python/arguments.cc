@@ -162,6 +162,7 @@ Quantization Arguments::quantization(nb::handle described) {
   const nb::object block = described[4];
   Quantization result{format(described[0]), input("scale", described[1]),
                       optional_input("zero_point", described[2])};
+  result.global_scale = optional_input("global_scale", described[5]);
   if (!axis.is_none() && !block.is_none()) {
     fail("give axis or block, not both: they are " + shown(axis) + " and " + shown(block));
   }
@@ -182,6 +183,37 @@ Output Arguments::output(const char* name, nb::handle out, const TensorSpec& spe
 Output Arguments::output(const char* name, nb::handle out, const TensorSpec& spec,
                          Format format) const {
   return output_as(name, out, spec, numpy_dtype(format));
+}
+
+nb::tuple Arguments::run_scaled(const QuantizedSpec& spec, nb::handle out,
+                                const ScaledOperator& op) const {
+  const auto given = [&](int part) { return out.is_none() ? nb::none() : nb::object(out[part]); };
+  const Output codes = output("out.codes", given(0), spec.codes, spec.format);
+  const Output scale = output("out.scale", given(1), spec.scale);
+  MutableQuantizedView view{codes.view, scale.view};
+  // The core refuses an `out` in which such a part is missing or not wanted.
+  const auto optional_part = [&](const char* name, nb::object array,
+                                 const std::optional<TensorSpec>& wanted,
+                                 std::optional<MutableTensorView>& to) {
+    if (wanted && (out.is_none() || !array.is_none())) {
+      const Output part = output(name, array, *wanted);
+      to = part.view;
+      return part.array;
+    }
+    if (!array.is_none()) to = target(name, array);
+    return array;
+  };
+  const nb::object zero_point =
+      optional_part("out.zero_point", given(2), spec.zero_point, view.zero_point);
+  const nb::object global_scale =
+      optional_part("out.global_scale", given(3), spec.global_scale, view.global_scale);
+  run([&](const Context& context) { op(context, view); });
+
+  const auto& [scheme, axis, block] = spec.granularity;
+  return nb::make_tuple(
+      codes.array, scale.array, zero_point,
+      scheme == QScheme::PerChannelAffine ? nb::object(nb::int_(axis)) : nb::none(),
+      scheme == QScheme::PerBlockAffine ? nb::object(to_tuple(block)) : nb::none(), global_scale);
 }
 
 MutableTensorView Arguments::target(const char* name, nb::handle array) const {

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -27,6 +28,12 @@ auto without_gil(const Function& function) {
   return function();
 }
 
+/// Every argument is positional, and may be None.
+template <class Result, class... Handles>
+void bind(nb::module_& module, const char* name, Result (*function)(Handles...)) {
+  module.def(name, function, (static_cast<void>(sizeof(Handles)), nb::arg().none())...);
+}
+
 /// From a Stream of lowcast._arrays.cuda.
 CudaContext cuda_context(nb::handle stream);
 
@@ -43,6 +50,11 @@ class Arguments {
     if (!gpu_.is_none()) context.cuda = cuda_context(gpu_.attr("stream"));
     return without_gil([&] { return op(context); });
   }
+
+  using ScaledOperator = std::function<void(const Context&, const MutableQuantizedView&)>;
+  /// Runs an operator that gives codes with their scales. `out` is (codes, scale, zero_point,
+  /// global_scale) or None. Returns (codes, scale, zero_point, axis, block, global_scale).
+  nb::tuple run_scaled(const QuantizedSpec& spec, nb::handle out, const ScaledOperator& op) const;
 
   bool flag(const char* name, nb::handle value) const;
   int64_t integer(const char* name, nb::handle value) const;
@@ -76,7 +88,7 @@ class Arguments {
   /// Also takes an array whose dtype has the format's name.
   TensorView codes(const char* name, nb::handle array, Format format);
 
-  /// From (format, scale, zero_point, axis, block).
+  /// From (format, scale, zero_point, axis, block, global_scale).
   Quantization quantization(nb::handle described);
   QuantizedView quantized(nb::handle codes, nb::handle described);
 

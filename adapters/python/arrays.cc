@@ -14,9 +14,9 @@ namespace {
 constexpr int kNotSwapped = 0x200;
 constexpr int kWritable = 0x400;
 
-constexpr std::array kDTypes{DType::Float32, DType::Float16, DType::BFloat16,
-                             DType::Float64, DType::Int8,    DType::UInt8,
-                             DType::Int32,   DType::Int64,   DType::Float8E8M0};
+constexpr std::array kDTypes{DType::Float32,    DType::Float16,   DType::BFloat16, DType::Float64,
+                             DType::Int8,       DType::UInt8,     DType::Int32,    DType::Int64,
+                             DType::Float8E8M0, DType::Float8E4M3};
 
 /// Looked up once, and never released: the interpreter may be gone when statics are destroyed.
 struct NumPy {
@@ -138,7 +138,7 @@ std::optional<DType> ArrayInfo::dtype() const {
       break;
     default:
       const nb::object scalar_type = array_.attr("dtype").attr("type");
-      for (const DType dtype : {DType::BFloat16, DType::Float8E8M0}) {
+      for (const DType dtype : {DType::BFloat16, DType::Float8E8M0, DType::Float8E4M3}) {
         if (scalar_type.is(numpy_dtype(dtype).attr("type"))) return dtype;
       }
   }

@@ -5,9 +5,11 @@
 
 #include "arguments.h"
 #include "calibrator.h"
+#include "fused.h"
 #include "gpu.h"
 #include "lowcast/context.h"
 #include "operators.h"
+#include "products.h"
 
 namespace lowcast::python {
 namespace {
@@ -49,6 +51,8 @@ void define_module(nb::module_& module) {
 
   bind_gpu(module);
   bind_operators(module);
+  bind_products(module);
+  bind_fused(module);
   bind_calibrator(module);
   module.def("from_dlpack", from_dlpack);
   module.def("formats", format_names, nb::arg("op") = "");

@@ -79,32 +79,14 @@ nb::tuple py_squared_error(handle x, handle codes, handle described, handle gpu)
   return nb::make_tuple(sums.signal, sums.noise);
 }
 
-/// Runs an operator that computes its own scales. `out` is (codes, scale, zero_point) or None.
-/// Returns (codes, scale, zero_point, axis, block).
 template <class Options>
 nb::tuple run_scaled(const Arguments& arguments, const TensorView& x, const Options& options,
                      handle out, QuantizedSpec (*spec_of)(const TensorSpec&, const Options&),
                      void (*op)(const Context&, const TensorView&, const Options&,
                                 const MutableQuantizedView&)) {
-  const QuantizedSpec spec = spec_of(x.spec(), options);
-  const auto given = [&](int part) { return out.is_none() ? nb::none() : nb::object(out[part]); };
-  const Output codes = arguments.output("out.codes", given(0), spec.codes, spec.format);
-  const Output scale = arguments.output("out.scale", given(1), spec.scale);
-  MutableQuantizedView view{codes.view, scale.view};
-  nb::object zero_point = given(2);
-  // The core refuses an `out` whose zero point is missing or not wanted.
-  if (out.is_none() ? spec.zero_point.has_value() : !zero_point.is_none()) {
-    const Output output = arguments.output("out.zero_point", zero_point, spec.scale);
-    zero_point = output.array;
-    view.zero_point = output.view;
-  }
-  arguments.run([&](const Context& context) { op(context, x, options, view); });
-
-  const auto& [scheme, axis, block] = spec.granularity;
-  return nb::make_tuple(
-      codes.array, scale.array, zero_point,
-      scheme == QScheme::PerChannelAffine ? nb::object(nb::int_(axis)) : nb::none(),
-      scheme == QScheme::PerBlockAffine ? nb::object(to_tuple(block)) : nb::none());
+  return arguments.run_scaled(
+      spec_of(x.spec(), options), out,
+      [&](const Context& context, const auto& view) { op(context, x, options, view); });
 }
 
 nb::tuple py_dynamic_quant(handle x, handle format, handle mode, handle symmetric,
@@ -123,7 +105,8 @@ nb::tuple py_dynamic_quant(handle x, handle format, handle mode, handle symmetri
 }
 
 nb::tuple py_block_quant(handle x, handle format, handle block, handle scale_dtype,
-                         handle dst_type_max, handle max_scale, handle out, handle gpu) {
+                         handle dst_type_max, handle max_scale, handle symmetric, handle search,
+                         handle out, handle gpu) {
   Arguments arguments("block_quant", gpu);
   const TensorView input = arguments.input("x", x);
   const Dims extents = arguments.dims("block", block);
@@ -135,7 +118,9 @@ nb::tuple py_block_quant(handle x, handle format, handle block, handle scale_dty
                                   .block_columns = extents.back(),
                                   .scale_dtype = arguments.dtype(scale_dtype, "scale_dtype"),
                                   .dst_type_max = arguments.single("dst_type_max", dst_type_max),
-                                  .max_scale = arguments.single("max_scale", max_scale)};
+                                  .max_scale = arguments.single("max_scale", max_scale),
+                                  .symmetric = arguments.flag("symmetric", symmetric),
+                                  .search = arguments.flag("search", search)};
   return run_scaled(arguments, input, options, out, block_quant_spec, block_quant);
 }
 
@@ -154,6 +139,19 @@ nb::tuple py_mx_quant(handle x, handle format, handle axis, handle block_size, h
       .min_amax = arguments.single("min_amax", min_amax),
       .bfloat16_amax = arguments.flag("bfloat16_amax", bfloat16_amax)};
   return run_scaled(arguments, input, options, out, mx_quant_spec, mx_quant);
+}
+
+nb::tuple py_nvfp4_quant(handle x, handle global_scale, handle search, handle out) {
+  Arguments arguments("nvfp4_quant");
+  const TensorView input = arguments.input("x", x);
+  Nvfp4QuantOptions options{.search = arguments.flag("search", search)};
+  if (!global_scale.is_none())
+    options.global_scale = arguments.single("global_scale", global_scale);
+  return run_scaled(arguments, input, options, out, nvfp4_quant_spec, nvfp4_quant);
+}
+
+float py_nvfp4_global_scale(handle amax) {
+  return nvfp4_global_scale(Arguments("nvfp4_global_scale").single("amax", amax));
 }
 
 /// `group_list` is None for the one-group form.
@@ -326,28 +324,26 @@ GptqPanel gptq_panel(Arguments& arguments, handle panel) {
           arguments.input("factor", panel[2]), arguments.format(panel[3])};
 }
 
-nb::object py_gptq_search(handle described, handle candidates) {
+nb::object py_gptq_search(handle described, handle candidates, handle zero_points) {
   Arguments arguments("gptq_search");
   const GptqPanel panel = gptq_panel(arguments, described);
   const TensorView scales = arguments.input("candidates", candidates);
+  const auto zeros = arguments.optional_input("zero_points", zero_points);
   const Output losses = arguments.output("losses", nb::none(), gptq_search_spec(scales.spec()));
-  arguments.run([&](const Context& context) { gptq_search(context, panel, scales, losses.view); });
+  arguments.run(
+      [&](const Context& context) { gptq_search(context, panel, scales, losses.view, zeros); });
   return losses.array;
 }
 
-nb::object py_gptq_sweep(handle described, handle scale) {
+nb::object py_gptq_sweep(handle described, handle scale, handle zero_points) {
   Arguments arguments("gptq_sweep");
   const GptqPanel panel = gptq_panel(arguments, described);
   const TensorView scales = arguments.input("scale", scale);
+  const auto zeros = arguments.optional_input("zero_points", zero_points);
   const Output codes = arguments.output("codes", nb::none(), gptq_sweep_spec(panel.weight.spec()));
-  arguments.run([&](const Context& context) { gptq_sweep(context, panel, scales, codes.view); });
+  arguments.run(
+      [&](const Context& context) { gptq_sweep(context, panel, scales, codes.view, zeros); });
   return codes.array;
-}
-
-/// Every argument is positional, and may be None.
-template <class Result, class... Handles>
-void bind(nb::module_& module, const char* name, Result (*function)(Handles...)) {
-  module.def(name, function, (static_cast<void>(sizeof(Handles)), nb::arg().none())...);
 }
 
 }  // namespace
@@ -364,6 +360,8 @@ void bind_operators(nb::module_& module) {
   bind(module, "dynamic_quant", py_dynamic_quant);
   bind(module, "block_quant", py_block_quant);
   bind(module, "mx_quant", py_mx_quant);
+  bind(module, "nvfp4_quant", py_nvfp4_quant);
+  bind(module, "nvfp4_global_scale", py_nvfp4_global_scale);
   bind(module, "quant_max", py_quant_max);
   bind(module, "scale_cast", py_scale_cast);
   bind(module, "grouped_scale_cast", py_grouped_scale_cast);

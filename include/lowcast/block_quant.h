@@ -22,12 +22,22 @@ struct BlockQuantOptions {
   float dst_type_max = 0;
   /// A finite scale above this is lowered to it.
   float max_scale = std::numeric_limits<float>::infinity();
+
+  // These two are for Int8 and Int4, on the host.
+  /// False gives each block an Int32 zero point.
+  bool symmetric = true;
+  /// Tries narrower ranges too, and keeps the one with the least squared error.
+  bool search = false;
 };
 
 /// `x` has rank 2 or more.
 LOWCAST_API QuantizedSpec block_quant_spec(const TensorSpec& x, const BlockQuantOptions& options);
 
 /// scale = max|x| / Q, and codes = sat(x / scale). A scale of 0 gives codes 0.
+///
+/// If not symmetric, with a block's range widened to hold 0, and codes from L to G:
+/// scale = (max - min) / (G - L), zero_point = sat(L - min / scale), and
+/// codes = sat(x / scale + zero_point).
 LOWCAST_API void block_quant(const Context& context, const TensorView& x,
                              const BlockQuantOptions& options, const MutableQuantizedView& out);
 

@@ -9,7 +9,7 @@
 namespace lowcast {
 
 /// Operators read Float64 as the nearest float32. Codes of the 8-bit float formats and of the
-/// packed 4-bit formats are UInt8. Float8E8M0 is for scales.
+/// packed 4-bit formats are UInt8. Float8E8M0 and Float8E4M3 are for scales.
 enum class DType : uint8_t {
   Float32,
   Float16,
@@ -20,6 +20,7 @@ enum class DType : uint8_t {
   Int32,
   Int64,
   Float8E8M0,
+  Float8E4M3,
 };
 
 /// The bytes in one element.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "lowcast/context.h"
 #include "lowcast/format.h"
@@ -29,8 +30,11 @@ LOWCAST_API TensorSpec gptq_search_spec(const TensorSpec& candidates);
 
 /// Sweeps each row once with each of its candidate scales. A loss is what the panel then adds to
 /// the row's e H e^T: the sum of (factor[j][j] * (t[j] - code * scale))^2.
+///
+/// `zero_points` is as for `gptq_sweep`, in the candidates' shape.
 LOWCAST_API void gptq_search(const Context& context, const GptqPanel& panel,
-                             const TensorView& candidates, const MutableTensorView& losses);
+                             const TensorView& candidates, const MutableTensorView& losses,
+                             const std::optional<TensorView>& zero_points = std::nullopt);
 
 /// The codes' values, as Float32 in the weight's shape.
 LOWCAST_API TensorSpec gptq_sweep_spec(const TensorSpec& weight);
@@ -40,7 +44,11 @@ LOWCAST_API TensorSpec gptq_sweep_spec(const TensorSpec& weight);
 ///
 /// This is also a pass of coordinate descent. For that, `weight` holds the rounded values,
 /// `carried` the panel's rows of H times their errors, and `factor` the panel's block of H.
+///
+/// An integer format may have `zero_points`: Float32 whole numbers that fit it, in the scale's
+/// shape. Each code is then given less its zero point, so that its value is still code * scale.
 LOWCAST_API void gptq_sweep(const Context& context, const GptqPanel& panel, const TensorView& scale,
-                            const MutableTensorView& codes);
+                            const MutableTensorView& codes,
+                            const std::optional<TensorView>& zero_points = std::nullopt);
 
 }  // namespace lowcast

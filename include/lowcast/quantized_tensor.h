@@ -1,5 +1,5 @@
 // Quantized tensors: codes, and one scale and zero point for each block of elements.
-// value = (decode(code) - zero_point) * scale
+// value = (decode(code) - zero_point) * float32(scale * global_scale)
 #pragma once
 
 #include <cstdint>
@@ -34,11 +34,14 @@ struct Granularity {
 /// What the codes of a tensor stand for.
 struct Quantization {
   Format format = Format::Int8;
-  /// Float32 or Float8E8M0, one per block. Axes along which there is one block may be left out.
+  /// Float32, Float8E8M0 or Float8E4M3, one per block. Axes along which there is one block may be
+  /// left out.
   TensorView scale{};
   /// Int32 or Float32, in the scale's shape. Absent where the scheme is symmetric.
   std::optional<TensorView> zero_point{};
   Granularity granularity{};
+  /// One finite, positive Float32 that multiplies every scale. Absent means 1.
+  std::optional<TensorView> global_scale{};
 };
 
 /// A quantized tensor in memory that the caller owns.
@@ -62,6 +65,7 @@ struct MutableQuantizedView {
   MutableTensorView codes;
   MutableTensorView scale;
   std::optional<MutableTensorView> zero_point{};
+  std::optional<MutableTensorView> global_scale{};
 };
 
 struct QuantizedSpec {
@@ -70,6 +74,7 @@ struct QuantizedSpec {
   TensorSpec codes{};
   TensorSpec scale{};
   std::optional<TensorSpec> zero_point{};
+  std::optional<TensorSpec> global_scale{};
 };
 
 /// A quantized tensor that owns its memory.
@@ -87,6 +92,7 @@ class LOWCAST_API QuantizedTensor {
   const Tensor& codes() const { return codes_; }
   const Tensor& scale() const { return scale_; }
   const std::optional<Tensor>& zero_point() const { return zero_point_; }
+  const std::optional<Tensor>& global_scale() const { return global_scale_; }
 
   QuantizedView view() const;
   MutableQuantizedView mutable_view();
@@ -97,6 +103,7 @@ class LOWCAST_API QuantizedTensor {
   Tensor codes_;
   Tensor scale_;
   std::optional<Tensor> zero_point_;
+  std::optional<Tensor> global_scale_;
 };
 
 }  // namespace lowcast

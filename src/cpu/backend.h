@@ -7,9 +7,13 @@
 #include "task/codec.h"
 #include "task/dynamic_quant.h"
 #include "task/epilogue.h"
+#include "task/fused.h"
 #include "task/ifmr.h"
+#include "task/linear.h"
+#include "task/nvfp4_quant.h"
 #include "task/pool.h"
 #include "task/quant_max.h"
+#include "task/range_quant.h"
 #include "task/scale_cast.h"
 #include "task/sweep.h"
 
@@ -25,9 +29,17 @@ void run(const Runtime& runtime, const PoolTask& task);
 void run(const Runtime& runtime, const PoolBackwardTask& task);
 void run(const Runtime& runtime, const BlockQuantTask& task);
 void run(const Runtime& runtime, const MxQuantTask& task);
+void run(const Runtime& runtime, const RangeQuantTask& task);
+/// Returns the global scale.
+float run(const Runtime& runtime, const Nvfp4Task& task);
 void run(const Runtime& runtime, const ScaleCastTask& task);
 void run(const Runtime& runtime, const GroupedScaleCastTask& task);
 void run(const Runtime& runtime, const EpilogueTask& task);
 void run(const Runtime& runtime, const SweepTask& task);
+void run(const Runtime& runtime, const LinearTask& task);
+void run(const Runtime& runtime, const HalfLinearTask& task);
+void run(const Runtime& runtime, const IntMmTask& task);
+void run(const Runtime& runtime, const RmsNormTask& task);
+void run(const Runtime& runtime, const SwigluTask& task);
 
 }  // namespace lowcast::cpu

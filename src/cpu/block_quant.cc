@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "cpu/backend.h"
+#include "cpu/block_scales.h"
 #include "cpu/block_walker.h"
 #include "cpu/off_stack.h"
 #include "cpu/traffic.h"
@@ -18,7 +19,6 @@ namespace {
 
 /// A strip's row stays in the first-level cache.
 constexpr int64_t kStripBytes = 16 << 10;
-constexpr int64_t kMaxBlocks = kTile;
 constexpr int64_t kLongestPaddedRow = 1024;
 
 struct Unit {
@@ -63,62 +63,17 @@ class Units {
   int64_t strips_;
 };
 
-/// What a unit's blocks need. Kernels may run over by less than kBlockSlack.
-struct Blocks {
-  int64_t count;
-  alignas(64) std::array<int32_t, kMaxBlocks + kBlockSlack> amax_bits;
-  /// What the elements are divided or multiplied by.
-  alignas(64) std::array<float, kMaxBlocks + kBlockSlack> factors;
-  alignas(64) std::array<float, kMaxBlocks + kBlockSlack> inverses;  ///< Of divisors.
-};
-
-void measure(const Kernels& kernels, const Stack& x, int64_t columns, int64_t length,
-             int32_t* amax_bits) {
-  if (length == 1) {
-    return kernels.widen_ranges(x, columns, /*magnitudes=*/true, x.first, nullptr, amax_bits);
-  }
-  const int64_t in_bulk = length % kLeastRun == 0 && length <= kLongestRun ? columns / length : 0;
-  if (in_bulk > 0) kernels.widen_block_amax(x, in_bulk, length, amax_bits);
-  for (int64_t row = 0; row < x.rows; ++row) {
-    for (int64_t block = in_bulk; block * length < columns; ++block) {
-      const int64_t count = std::min(length, columns - block * length);
-      const Range range = kernels.range(x.row(row) + block * length, count, /*magnitudes=*/true);
-      amax_bits[block] = std::max(amax_bits[block], range.max_key);
-    }
-  }
-}
-
-void find_scales(const Kernels& kernels, const QuotientRule& rule, Blocks& blocks, Sink out) {
-  float* scales = blocks.factors.data();
-  for (int64_t i = 0; i < blocks.count; ++i) {
-    scales[i] = rule.unrounded_scale(float_from(blocks.amax_bits[i]));
-  }
-  if (rule.scale_dtype != DType::Float32) {
-    const Sink narrow{reinterpret_cast<std::byte*>(blocks.amax_bits.data()), rule.scale_dtype};
-    kernels.convert(Source::of(scales), blocks.count, {}, /*stream=*/false, narrow);
-    as_float32(kernels, {narrow.data, narrow.dtype}, blocks.count, scales);
-  }
-  std::memcpy(out.data, scales, blocks.count * sizeof(float));
-  for (int64_t i = 0; i < blocks.count; ++i) scales[i] = Affine{scales[i]}.divisor();
-  for (int64_t i = 0; i < blocks.count; ++i) blocks.inverses[i] = 1 / scales[i];
-}
-
-void find_scales(const Kernels& kernels, const PowerRule& rule, Blocks& blocks, Sink out) {
-  kernels.power_scales(blocks.amax_bits.data(), blocks.count, rule, blocks.factors.data(),
-                       out.data);
-}
-
 /// Whether no element can become NaN, so that the lean kernel will do for a float format.
-bool are_ordinary(const Kernels& kernels, const Blocks& blocks, bool divides, float amax) {
+bool are_ordinary(const Kernels& kernels, const StripBlocks& blocks, bool divides, float amax) {
   const Range range =
       kernels.range(Source::of(blocks.factors.data()), blocks.count, /*magnitudes=*/false);
   if (!divides) return is_finite(range.amax());
   return Reciprocal::serves(range.min(), amax) && Reciprocal::serves(range.max(), amax);
 }
 
-float greatest_amax(const Kernels& kernels, const Blocks& blocks) {
-  const Source maxima{reinterpret_cast<const std::byte*>(blocks.amax_bits.data()), DType::Float32};
-  return kernels.range(maxima, blocks.count, /*magnitudes=*/true).amax();
+template <class Rule>
+Sink zero_points_from(const BlockScaledTask<Rule>& task, int64_t block) {
+  return task.zero_point ? task.zero_point + block : Sink{};
 }
 
 /// Takes a thread's units in order.
@@ -149,7 +104,8 @@ class UnitEncoder {
   }
 
  private:
-  static constexpr bool kDivides = std::is_same_v<Rule, QuotientRule>;
+  static constexpr bool kDivides = !std::is_same_v<Rule, PowerRule>;
+  static constexpr bool kHasRanges = std::is_same_v<Rule, RangeRule>;
 
   const FormatRow& format() const { return *task_.encoding.format; }
   int64_t stride() const { return task_.shape.columns; }
@@ -157,44 +113,58 @@ class UnitEncoder {
 
   void begin_measuring(const Unit& unit) {
     blocks_.count = ceil_div(unit.columns, length());
-    std::fill_n(blocks_.amax_bits.begin(), blocks_.count + kBlockSlack, 0);
+    std::fill_n(blocks_.max_keys.begin(), blocks_.count + kBlockSlack, 0);
+    if constexpr (kHasRanges) {
+      std::fill_n(blocks_.min_keys.begin(), blocks_.count + kBlockSlack, RangeRule::kZeros.min_key);
+    }
   }
 
   void measure_from(const Unit& unit, int64_t row) {
     const Stack x{task_.x + (unit.first_element + row * stride()),
                   std::min(kStackRows, unit.rows - row), stride()};
-    measure(kernels_, x, unit.columns, length(), blocks_.amax_bits.data());
+    measure_blocks(kernels_, x, unit.columns, length(),
+                   kHasRanges ? blocks_.min_keys.data() : nullptr, blocks_.max_keys.data());
   }
 
   /// After this, the maxima are free for the next unit.
   void settle_scales(const Unit& unit) {
-    const float amax = kDivides ? greatest_amax(kernels_, blocks_) : 0;
-    find_scales(kernels_, task_.rule, blocks_, task_.scale + unit.first_block);
+    const float amax =
+        kDivides ? greatest_amax(kernels_, blocks_.max_keys.data(), blocks_.count) : 0;
+    const Strip strip{{task_.x + unit.first_element, unit.rows, stride()},
+                      unit.columns,
+                      length(),
+                      task_.scale + unit.first_block,
+                      zero_points_from(task_, unit.first_block)};
+    find_scales(kernels_, task_.rule, strip, blocks_);
     is_lean_ = format().family != Family::Integer &&
                task_.encoding.rounding == format().default_rounding() &&
                are_ordinary(kernels_, blocks_, kDivides, amax);
     if (std::exchange(walker_columns_, unit.columns) != unit.columns) {
-      walker_.reset({{{unit.columns}, {length()}, {1}}, Source::of(blocks_.factors.data())});
+      walker_.reset({{{unit.columns}, {length()}, {1}},
+                     Source::of(blocks_.factors.data()),
+                     task_.zero_point ? Source::of(blocks_.zero_points.data()) : Source{}});
     }
   }
 
   /// What lies `distance` elements further on is fetched.
   void encode_row(const Unit& unit, int64_t row, int64_t distance) {
     const int64_t start = unit.first_element + row * stride();
-    walker_.for_each_run({0, unit.columns}, [&](Span run, Operand<float> factor, Operand<float>) {
-      const Span elements{start + run.begin, start + run.end};
-      const Source x = task_.x + elements.begin;
-      const Scaling scaling{.scale = factor, .divide = kDivides};
-      const Traffic ahead = unit.rows == 1 ? traffic_.during(elements, distance)
-                                           : traffic_.skipping(elements, distance);
-      std::byte* codes = task_.codes + format().bytes(elements.begin);
-      if (is_lean_ && factor.run_bits > 0) {
-        const float* inverses = &blocks_.inverses[run.begin >> factor.run_bits];
-        kernels_.encode_runs(x, run.size(), scaling, inverses, task_.encoding, ahead, codes);
-      } else {
-        kernels_.encode(x, run.size(), scaling, task_.encoding, ahead, codes);
-      }
-    });
+    walker_.for_each_run(
+        {0, unit.columns}, [&](Span run, Operand<float> factor, Operand<float> zero_point) {
+          const Span elements{start + run.begin, start + run.end};
+          const Source x = task_.x + elements.begin;
+          Scaling scaling{.scale = factor, .divide = kDivides};
+          if (task_.zero_point) scaling.offset = zero_point;
+          const Traffic ahead = unit.rows == 1 ? traffic_.during(elements, distance)
+                                               : traffic_.skipping(elements, distance);
+          std::byte* codes = task_.codes + format().bytes(elements.begin);
+          if (is_lean_ && factor.run_bits > 0) {
+            const float* inverses = &blocks_.inverses[run.begin >> factor.run_bits];
+            kernels_.encode_runs(x, run.size(), scaling, inverses, task_.encoding, ahead, codes);
+          } else {
+            kernels_.encode(x, run.size(), scaling, task_.encoding, ahead, codes);
+          }
+        });
   }
 
   const Kernels& kernels_;
@@ -203,15 +173,15 @@ class UnitEncoder {
   BlockWalker<float> walker_;
   int64_t walker_columns_ = 0;
   bool is_lean_ = false;
-  OffStack<Blocks> room_;
-  Blocks& blocks_ = *room_;
+  OffStack<StripBlocks> room_;
+  StripBlocks& blocks_ = *room_;
 };
 
 /// The shape in which short rows with ragged blocks, once padded with zeros, join into one long row
 /// of blocks that the kernels take in bulk. Absent if they have no need of it.
 std::optional<BlockedMatrices> padded_row(const BlockedMatrices& shape) {
   if (shape.block_rows > 1 || shape.block_columns == 1) return std::nullopt;
-  const auto length = std::max<int64_t>(kLeastRun, std::bit_ceil<uint64_t>(shape.block_columns));
+  const auto length = std::max<int64_t>(kShortRun, std::bit_ceil<uint64_t>(shape.block_columns));
   const int64_t columns = shape.blocks_across() * length;
   const bool only_the_last_grows = length == shape.block_columns || shape.blocks_across() == 1;
   if (columns == shape.columns || columns > kLongestPaddedRow || !only_the_last_grows)
@@ -239,6 +209,7 @@ void run_padded_rows(const Kernels& kernels, const BlockScaledTask<Rule>& task,
     joined.shape = {1, 1, some.size() * padded.columns, 1, padded.block_columns};
     joined.codes = codes->data();
     joined.scale = task.scale + some.begin * padded.blocks_across();
+    joined.zero_point = zero_points_from(task, some.begin * padded.blocks_across());
     const Units units(joined.shape, task.x.dtype);
     const bool more_follow = some.end * columns + joined.shape.size() <= task.shape.size();
     const Source next = more_follow ? task.x + some.end * columns : joined.x;
@@ -269,5 +240,6 @@ void run_blocks(const Runtime& runtime, const BlockScaledTask<Rule>& task) {
 
 void run(const Runtime& runtime, const BlockQuantTask& task) { run_blocks(runtime, task); }
 void run(const Runtime& runtime, const MxQuantTask& task) { run_blocks(runtime, task); }
+void run(const Runtime& runtime, const RangeQuantTask& task) { run_blocks(runtime, task); }
 
 }  // namespace lowcast::cpu

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <span>
 #include <type_traits>
 
 #include "cpu/off_stack.h"
@@ -78,17 +79,18 @@ class BlockWalker {
     grid_ = collapse(scales.grid);
     scale_ = scales.scale;
     zero_point_ = scales.zero_point;
+    global_scale_ = scales.global_scale;
     const int64_t row = grid_.shape.back();
     const int64_t block = grid_.block.back();
     step_ = grid_.scale_strides.back();
     run_bits_ = std::countr_zero(static_cast<uint64_t>(block));
 
-    const bool kernels_take_blocks = block == int64_t{1} << run_bits_ && block >= kLeastRun &&
+    const bool kernels_take_blocks = block == int64_t{1} << run_bits_ && block >= kShortRun &&
                                      block <= kLongestRun && block < row;
     in_place_ = step_ == 1 && (block == 1 || kernels_take_blocks);
     const int64_t run = in_place_ ? row : block;
-    gathers_ =
-        run < (block == 1 ? kShortArray : kShortRun) || (packed_ && (run % 2 != 0 || row % 2 != 0));
+    gathers_ = run < (block == 1 ? kShortArray : kShortBlock) ||
+               (packed_ && (run % 2 != 0 || row % 2 != 0));
   }
 
   /// Whether runs begin at multiples of `unit`, which divides a tile, if their span does.
@@ -113,7 +115,7 @@ class BlockWalker {
 
  private:
   // Below these lengths, writing out the parameters costs less than a kernel call for each run.
-  static constexpr int64_t kShortRun = 256;
+  static constexpr int64_t kShortBlock = 256;
   static constexpr int64_t kShortArray = 64;
   static constexpr int64_t kArrayLength = 2 * kTile;
 
@@ -130,15 +132,15 @@ class BlockWalker {
     int64_t count = 0;
     if (in_place_ && cursor.at_block_start()) {
       count = std::min({left, cursor.left_in_row(), kArrayLength << run_bits_});
-      if (run_bits_ > 0) count -= count % kLeastRun;
+      if (run_bits_ > 0) count -= count % std::min(grid_.block.back(), kLeastRun);
     }
     if (count > 0) {
       const int64_t blocks = ((count - 1) >> run_bits_) + 1;
-      run_scale_ = array(scale_ + index, blocks, scales_->data());
+      run_scale_ = scale_array(scale_ + index, blocks);
       if (zero_point_) run_zero_point_ = array(zero_point_ + index, blocks, zero_points_->data());
     } else {
       count = std::min(left, cursor.run_length());
-      run_scale_ = {scale_[index]};
+      run_scale_ = {scale_[index] * global_scale_};
       if (zero_point_) run_zero_point_ = {read<ZeroPoint>(zero_point_, index)};
     }
     cursor.advance(count);
@@ -151,6 +153,18 @@ class BlockWalker {
     return {.each = values.data, .run_bits = run_bits_};
   }
 
+  Operand<float> scale_array(Source scales, int64_t count) const {
+    if (global_scale_ == 1) return array(scales, count, scales_->data());
+    const Rescaling product{.enabled = true, .scale = {global_scale_}};
+    const Sink out = Sink::of(scales_->data());
+    if (const FormatRow* format = scale_format(scales.dtype)) {
+      kernels_.decode(scales.data, count, *format, product, /*stream=*/false, out);
+    } else {
+      kernels_.convert(scales, count, product, /*stream=*/false, out);
+    }
+    return {.each = out.data, .run_bits = run_bits_};
+  }
+
   /// Many short runs, with their parameters written out for each element.
   int64_t gather(BlockCursor& cursor, int64_t count) {
     for (int64_t at = 0; at < count;) {
@@ -160,6 +174,9 @@ class BlockWalker {
       if (zero_point_) spread(zero_point_ + index, run, zero_points_->data() + at);
       cursor.advance(run);
       at += run;
+    }
+    if (global_scale_ != 1) {
+      for (float& scale : std::span(*scales_).first(count)) scale *= global_scale_;
     }
     run_scale_ = Operand<float>::per_element(scales_->data());
     if (zero_point_) run_zero_point_ = Operand<ZeroPoint>::per_element(zero_points_->data());
@@ -180,6 +197,7 @@ class BlockWalker {
   BlockGrid grid_;
   Source scale_;
   Source zero_point_;
+  float global_scale_ = 1;
   int64_t step_ = 0;  ///< From one block's scale to the next one's, along a row.
   int run_bits_ = 0;
   bool in_place_ = false;  ///< Whether kernels can read a row's parameters as an array.

@@ -2,7 +2,22 @@
 
 #include <cmath>
 
+#include "cpu/traffic.h"
+
 namespace lowcast::cpu {
+namespace {
+
+/// The input passes through the cache meanwhile, and pushes out all but a small output.
+bool streams(const PoolTask& task) {
+  const int64_t output = task.output_size() * size_of(task.out.dtype);
+  const int64_t input = task.input_size() * size_of(task.x.dtype);
+  return output >= (1 << 20) && is_worth_streaming(input + output);
+}
+
+}  // namespace
+
+Means::Means(const Kernels& kernels, const PoolTask& task)
+    : kernels_(kernels), task_(task), stream_(streams(task)) {}
 
 void Means::from_totals(std::span<const double> sums, double count, float* means) const {
   if (!task_.quantized()) {
@@ -33,7 +48,7 @@ void Means::store_floats() {
       means_[i] = canonical(static_cast<float>(sum / count));
     }
   }
-  kernels_.convert(means, pending_.size(), {}, /*stream=*/false, task_.out + pending_.begin);
+  kernels_.convert(means, pending_.size(), {}, stream_, task_.out + pending_.begin);
 }
 
 void Means::store_codes() {

@@ -13,7 +13,7 @@ class Means {
  public:
   static constexpr int64_t kBatch = 1024;
 
-  Means(const Kernels& kernels, const PoolTask& task) : kernels_(kernels), task_(task) {}
+  Means(const Kernels& kernels, const PoolTask& task);
   ~Means() { flush(); }
   Means(const Means&) = delete;
   Means& operator=(const Means&) = delete;
@@ -38,6 +38,7 @@ class Means {
 
   const Kernels& kernels_;
   const PoolTask& task_;
+  bool stream_;
   Span pending_{0, 0};
   alignas(64) std::array<float, kBatch + kMaxLanes> means_;
 };

@@ -35,8 +35,11 @@ void run(const Runtime& runtime, const SweepTask& task) {
         gather(task.weight, task.rows, rows, task.columns, tile->weight);
         gather(task.carried, task.rows, rows, task.columns, tile->carried);
       }
-      gather(task.scale + trial * task.rows, task.rows, rows, task.is_search ? 1 : task.columns,
-             tile->scale);
+      const int64_t scales = task.is_search ? 1 : task.columns;
+      gather(task.scale + trial * task.rows, task.rows, rows, scales, tile->scale);
+      if (task.zero_point) {
+        gather(task.zero_point + trial * task.rows, task.rows, rows, scales, tile->zero_point);
+      }
       runtime.kernels->sweep(task, *tile);
       if (task.is_search) {
         scatter(tile->loss, rows, task.out + trial * task.rows);

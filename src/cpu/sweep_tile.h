@@ -16,7 +16,8 @@ struct SweepTile {
 
   Panel weight;
   Panel carried;
-  Panel scale;  ///< A search reads only the first.
+  Panel scale;       ///< A search reads only the first.
+  Panel zero_point;  ///< The same, and only if the task has any.
   Panel errors;
   Panel codes;
   Column loss;

@@ -22,6 +22,12 @@ void store_unaligned(std::byte* data, int64_t index, T value) {
   std::memcpy(data + index * static_cast<int64_t>(sizeof(T)), &value, sizeof(T));
 }
 
+/// The format whose codes are the bytes of an 8-bit type of scales. Null for any other type.
+constexpr const FormatRow* scale_format(DType dtype) {
+  if (dtype == DType::Float8E8M0) return &row_of(Format::Float8E8M0FNU);
+  return dtype == DType::Float8E4M3 ? &row_of(Format::Float8E4M3FN) : nullptr;
+}
+
 /// An input. Null `data` stands for an optional one that is absent.
 struct Source {
   const std::byte* data = nullptr;
@@ -47,6 +53,8 @@ struct Source {
         return static_cast<float>(load_unaligned<double>(data, index));
       case DType::Float8E8M0:
         return decode_e8m0(load_unaligned<uint8_t>(data, index));
+      case DType::Float8E4M3:
+        return row_of(Format::Float8E4M3FN).minifloat.decode(load_unaligned<uint8_t>(data, index));
       default:
         return static_cast<float>(integer(index));
     }

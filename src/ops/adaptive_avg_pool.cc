@@ -96,9 +96,10 @@ TensorSpec adaptive_avg_pool2d_spec(const QuantizedView& x, PoolSize output_size
 
 void adaptive_avg_pool2d(const Context& context, const QuantizedView& x, PoolSize output_size,
                          const MutableTensorView& codes) {
-  const auto& [format, scale, zero_point, granularity] = x.quantization;
+  const auto& [format, scale, zero_point, granularity, global_scale] = x.quantization;
   kCheck.output("out", codes, adaptive_avg_pool2d_spec(x, output_size));
-  const Call call(kCheck, context, {{"x", x.codes}}, {{"scale", scale}, {"zero_point", zero_point}},
+  const Call call(kCheck, context, {{"x", x.codes}},
+                  {{"scale", scale}, {"zero_point", zero_point}, {"global_scale", global_scale}},
                   {{"out", codes}});
 
   std::optional<TensorView> whole = zero_point;

@@ -7,6 +7,7 @@
 #include "lowcast/mx_quant.h"
 #include "ops/blocks.h"
 #include "ops/layout.h"
+#include "ops/mx_rule.h"
 
 namespace lowcast {
 namespace {
@@ -32,22 +33,27 @@ int64_t extent_of(const Dims& shape, int begin, int end) {
 template <class Rule>
 void run(const Check& check, const Context& context, const TensorView& x, BlockedMatrices shape,
          const Rule& rule, const Encoding& encoding, const MutableQuantizedView& out) {
-  const Call call(check, context, {{"x", x}}, {},
-                  {{"out.codes", out.codes}, {"out.scale", out.scale}});
+  const Call call(
+      check, context, {{"x", x}}, {},
+      {{"out.codes", out.codes}, {"out.scale", out.scale}, {"out.zero_point", out.zero_point}});
   if (x.size() == 0) return;
 
   shape.block_rows = std::min(shape.block_rows, shape.rows);
   shape.block_columns = std::min(shape.block_columns, shape.columns);
-  const bool by_columns = encodes_by_columns(x, *encoding.format);
+  bool by_columns = encodes_by_columns(x, *encoding.format);
+  // A search adds its errors row by row, and another order could choose another scale.
+  if constexpr (std::is_same_v<Rule, RangeRule>) by_columns = by_columns && rule.trials == 1;
   const Layout layout = by_columns ? kColumnMajor : Layout::RowMajor;
   if (by_columns) shape = {1, shape.columns, shape.rows, shape.block_columns, shape.block_rows};
   const DenseInput input(call, x, layout);
   const DenseOutput codes(call, out.codes, layout);
   const DenseOutput scale(call, out.scale, layout);
+  const DenseOutput zero_point(call, out.zero_point, layout);
   call.run(BlockScaledTask<Rule>{input.source(), shape, rule, encoding, codes.sink().data,
-                                 scale.sink()});
+                                 scale.sink(), zero_point.sink()});
   codes.commit();
   scale.commit();
+  zero_point.commit();
 }
 
 /// The greatest scale that stays finite when it is rounded to `dtype` and multiplied by `limit`.
@@ -64,10 +70,25 @@ float least_scale(DType dtype) {
 }
 
 QuotientRule quotient_rule(const FormatRow& format, const BlockQuantOptions& options) {
-  const float limit = kBlock.limit(format, options.dst_type_max);
+  const float limit = options.symmetric ? kBlock.limit(format, options.dst_type_max)
+                                        : static_cast<float>(format.max - format.min);
   return {limit, std::min(options.max_scale, greatest_scale(limit, options.scale_dtype)),
           options.scale_dtype, least_scale(options.scale_dtype)};
 }
+
+RangeRule range_rule(const FormatRow& format, const BlockQuantOptions& options) {
+  RangeRule rule{quotient_rule(format, options), static_cast<float>(format.min),
+                 static_cast<float>(format.max), options.symmetric,
+                 options.search ? RangeRule::kSearchTrials : 1};
+  // A narrowed range reaches the least code, whose value must be finite too.
+  if (options.symmetric) {
+    rule.quotient.max_scale =
+        std::min(options.max_scale, greatest_scale(-rule.least_code, options.scale_dtype));
+  }
+  return rule;
+}
+
+bool needs_ranges(const BlockQuantOptions& options) { return !options.symmetric || options.search; }
 
 void check_ceil_variants(const MxQuantOptions& options) {
   for (const auto& [name, value] :
@@ -127,11 +148,17 @@ QuantizedSpec block_quant_spec(const TensorSpec& x, const BlockQuantOptions& opt
   kBlock.float_output("scale_dtype", options.scale_dtype);
   if (!(options.max_scale > 0)) kBlock.fail("max_scale must be positive, not ", options.max_scale);
   kBlock.limit(format, options.dst_type_max);
+  if (needs_ranges(options) && format.family != Family::Integer) {
+    kBlock.fail(options.search ? "a search needs" : "zero points need", " int8 or int4, not ",
+                format.name);
+  }
 
   Dims block = Dims::filled(x.shape.rank() - 2, 1);
   block.push_back(options.block_rows);
   block.push_back(options.block_columns);
-  return spec_of(kBlock, x, format, block, DType::Float32);
+  QuantizedSpec spec = spec_of(kBlock, x, format, block, DType::Float32);
+  if (!options.symmetric) spec.zero_point = {DType::Int32, spec.scale.shape};
+  return spec;
 }
 
 void block_quant(const Context& context, const TensorView& x, const BlockQuantOptions& options,
@@ -140,10 +167,22 @@ void block_quant(const Context& context, const TensorView& x, const BlockQuantOp
   kBlock.outputs(out, block_quant_spec(x.spec(), options));
   const FormatRow& format = row_of(options.format);
   const int rows_axis = x.rank() - 2;
-  run(kBlock, context, x,
-      {extent_of(x.shape, 0, rows_axis), x.shape[rows_axis], x.shape.back(), options.block_rows,
-       options.block_columns},
-      quotient_rule(format, options), Encoding::sat(format, format.default_rounding()), out);
+  const BlockedMatrices shape{extent_of(x.shape, 0, rows_axis), x.shape[rows_axis], x.shape.back(),
+                              options.block_rows, options.block_columns};
+  const auto encoding = Encoding::sat(format, format.default_rounding());
+  if (!needs_ranges(options)) {
+    return run(kBlock, context, x, shape, quotient_rule(format, options), encoding, out);
+  }
+  if (context.cuda) {
+    kBlock.fail("zero points and a search need the host, but the context is a GPU's");
+  }
+  run(kBlock, context, x, shape, range_rule(format, options), encoding, out);
+}
+
+PowerRule mx_rule(const MxQuantOptions& options, DType input) {
+  const FormatRow& format = row_of(options.format);
+  return kept_finite(power_rule(format, options, input), format,
+                     kMx.rounding(format, options.rounding));
 }
 
 QuantizedSpec mx_quant_spec(const TensorSpec& x, const MxQuantOptions& options) {
@@ -173,8 +212,7 @@ void mx_quant(const Context& context, const TensorView& x, const MxQuantOptions&
       inner == 1 ? BlockedMatrices{1, outer, x.shape[axis], 1, options.block_size}
                  : BlockedMatrices{outer, x.shape[axis], inner, options.block_size, 1};
   const Rounding rounding = kMx.rounding(format, options.rounding);
-  run(kMx, context, x, shape, kept_finite(power_rule(format, options, x.dtype), format, rounding),
-      Encoding::sat(format, rounding), out);
+  run(kMx, context, x, shape, mx_rule(options, x.dtype), Encoding::sat(format, rounding), out);
 }
 
 }  // namespace lowcast

@@ -1,5 +1,6 @@
 #include "ops/blocks.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "ops/layout.h"
@@ -43,6 +44,15 @@ bool is_allowed(float scale, ScaleValues allowed) {
   return allowed == ScaleValues::Positive ? scale > 0 && scale < kInf : !(scale < 0);
 }
 
+/// Whether each Float8E4M3 is finite and positive. The loop has no branch, so it vectorises.
+bool are_positive_codes(const std::byte* codes, int64_t count) {
+  uint8_t greatest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    greatest = std::max(greatest, static_cast<uint8_t>(load_unaligned<uint8_t>(codes, i) - 1));
+  }
+  return greatest < row_of(Format::Float8E4M3FN).minifloat.max_code;
+}
+
 }  // namespace
 
 Dims block_counts(const Dims& shape, const Dims& block) {
@@ -83,7 +93,7 @@ Dims resolve_block(const Check& check, const Dims& shape, const Granularity& gra
 
 void check_quantization(const Check& check, const Dims& shape, const Quantization& quantization) {
   const TensorView& scale = quantization.scale;
-  check.dtype("scale", scale.dtype, {DType::Float32, DType::Float8E8M0});
+  check.dtype("scale", scale.dtype, {DType::Float32, DType::Float8E8M0, DType::Float8E4M3});
   check.shape("scale", scale.shape);
   check_scale_shape(check, shape, quantization);
   if (const auto& zero_point = quantization.zero_point) {
@@ -93,7 +103,17 @@ void check_quantization(const Check& check, const Dims& shape, const Quantizatio
                  zero_point->shape);
     }
   }
-  check.memory({{"scale", scale}, {"zero_point", quantization.zero_point}}, {});
+  if (const auto& global_scale = quantization.global_scale) {
+    check.dtype("global_scale", global_scale->dtype, {DType::Float32});
+    check.shape("global_scale", global_scale->shape);
+    if (global_scale->size() != 1) {
+      check.fail("global_scale must be one value, but its shape is ", global_scale->shape);
+    }
+  }
+  check.memory({{"scale", scale},
+                {"zero_point", quantization.zero_point},
+                {"global_scale", quantization.global_scale}},
+               {});
 }
 
 Dims check_quantized(const Check& check, const QuantizedView& q) {
@@ -115,11 +135,20 @@ void check_scales(const Check& check, const Call& call, const TensorView& view,
   const DenseInput dense = DenseInput::if_on_host(call, view);
   const Source scales = dense.source();
   if (!scales) return;
+  if (scales.dtype == DType::Float8E4M3 && are_positive_codes(scales.data, view.size())) return;
   for (int64_t i = 0, count = view.size(); i < count; ++i) {
     // Small blocks have so many scales that this loop shows beside the kernel.
     const float scale =
         scales.dtype == DType::Float32 ? load_unaligned<float>(scales.data, i) : scales[i];
     if (!is_allowed(scale, allowed)) check_scale(check, scale, i, allowed);
+  }
+}
+
+void check_global_scale(const Check& check, const Call& call,
+                        const std::optional<TensorView>& view) {
+  const DenseInput dense = DenseInput::if_on_host(call, view);
+  if (dense.source() && !is_allowed(dense.source()[0], ScaleValues::Positive)) {
+    check.fail("global_scale must be finite and positive, not ", dense.source()[0]);
   }
 }
 
@@ -155,6 +184,25 @@ DenseScales::DenseScales(const Check& check, const Call& call, const Dims& shape
               in_memory_order(strides, layout)},
              scale_.source(),
              zero_point_.source()};
+  const auto& global_scale = quantization.global_scale;
+  if (call.stream() == nullptr) {
+    if (global_scale) scales_.global_scale = DenseInput(call, global_scale).source()[0];
+  } else if (count_ > 0 && (global_scale || quantization.scale.dtype == DType::Float8E4M3)) {
+    fold(call, global_scale);
+  }
+}
+
+void DenseScales::fold(const Call& call, const std::optional<TensorView>& global_scale) {
+  const DenseInput factor(call, global_scale);
+  folded_ = {call.scratch(call.memory()), count_};
+  const Source own = scales_.scale;
+  const Sink out = Sink::of(folded_.data());
+  if (const FormatRow* format = scale_format(own.dtype)) {
+    call.run(DecodeTask{{own.data, format, {BlockGrid::whole(count_), factor.source()}}, out});
+  } else {
+    call.run(EpilogueTask{own, count_, 1, {}, factor.source(), {}, 1, {}, out});
+  }
+  scales_.scale = {out.data, out.dtype};
 }
 
 }  // namespace lowcast

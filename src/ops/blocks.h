@@ -30,10 +30,14 @@ enum class ScaleValues : uint8_t {
 
 void check_scale(const Check& check, float scale, int64_t index, ScaleValues allowed);
 
-// These two pass over values that lie on a GPU, since reading them would wait for it.
+// These three pass over values that lie on a GPU, since reading them would wait for it.
 
 void check_scales(const Check& check, const Call& call, const TensorView& view,
                   ScaleValues allowed);
+
+/// Checks that it is finite and positive, if there is one.
+void check_global_scale(const Check& check, const Call& call,
+                        const std::optional<TensorView>& view);
 
 /// Checks that each is a whole number that fits an integer format, or 0 for a float format.
 void check_zero_points(const Check& check, const Call& call, const std::optional<TensorView>& view,
@@ -49,8 +53,12 @@ class DenseScales {
   const BlockScales& scales() const { return scales_; }
 
  private:
+  /// Gives a GPU's kernels Float32 scales that already hold the global one.
+  void fold(const Call& call, const std::optional<TensorView>& global_scale);
+
   DenseInput scale_;
   DenseInput zero_point_;
+  cpu::Scratch<float> folded_;
   int64_t count_;
   BlockScales scales_;
 };

@@ -152,6 +152,12 @@ void Check::outputs(const MutableQuantizedView& out, const QuantizedSpec& spec) 
     fail(out.zero_point ? "out has a zero_point, but a symmetric result has none"
                         : "out has no zero_point, but an asymmetric result needs one");
   }
+  if (out.global_scale && spec.global_scale) {
+    output("out.global_scale", *out.global_scale, *spec.global_scale);
+  } else if (out.global_scale || spec.global_scale) {
+    fail(out.global_scale ? "out has a global_scale, but the result has none"
+                          : "out has no global_scale, but the result needs one");
+  }
 }
 
 void Check::memory(Arguments data, Arguments parameters, Arguments outputs) const {

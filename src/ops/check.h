@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "format/table.h"
+#include "lowcast/context.h"
 #include "lowcast/error.h"
 #include "lowcast/quantized_tensor.h"
 #include "lowcast/tensor.h"
@@ -65,6 +66,16 @@ class Check {
  private:
   std::string_view op_;
 };
+
+inline void check_on_host(const Check& check, const Context& context) {
+  if (context.cuda) check.fail("it runs on the host alone, but the context is a GPU's");
+}
+
+/// The rows of x, even if they are empty.
+inline int64_t token_count(Dims x) {
+  x.back() = 1;
+  return x.product();
+}
 
 /// The type that results take for an input of this type.
 constexpr DType result_dtype(DType input) {

@@ -84,9 +84,7 @@ void dynamic_quant(const Context& context, const TensorView& x, const DynamicQua
       {{"smooth_scales", options.smooth_scales}, {"group_index", options.group_index}},
       {{"out.codes", out.codes}, {"out.scale", out.scale}, {"out.zero_point", out.zero_point}});
 
-  Dims leading = x.shape;
-  leading.back() = 1;
-  const int64_t all_rows = leading.product();
+  const int64_t all_rows = token_count(x.shape);
   const GroupEnds experts(kCheck, call, "group_index", options.group_index, all_rows,
                           x.shape.back());
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/blocks.h"
 #include "ops/call.h"
 
 namespace lowcast {
@@ -49,11 +50,18 @@ void check_values(const Check& check, const SweepTask& task, int64_t scales) {
 }
 
 void run(const Check& check, const Context& context, const GptqPanel& panel,
-         const TensorView& scale, bool is_search, const MutableTensorView& out) {
+         const TensorView& scale, bool is_search, const MutableTensorView& out,
+         const std::optional<TensorView>& zero_points) {
   const FormatRow& format = check.format(panel.format);
-  if (context.cuda) check.fail("it runs on the host alone, but the context is a GPU's");
+  check_on_host(check, context);
+  if (zero_points) {
+    if (format.family != Family::Integer) check.fail(format.name, " takes no zero_points");
+    check_matrix(check, "zero_points", *zero_points, scale.shape);
+  }
   const Call call(check, context, {{"weight", panel.weight}, {"carried", panel.carried}},
-                  {{"factor", panel.factor}, {is_search ? "candidates" : "scale", scale}},
+                  {{"factor", panel.factor},
+                   {is_search ? "candidates" : "scale", scale},
+                   {"zero_points", zero_points}},
                   {{is_search ? "losses" : "codes", out}});
   if (out.size() == 0) return;
 
@@ -61,6 +69,7 @@ void run(const Check& check, const Context& context, const GptqPanel& panel,
   const DenseInput carried(call, panel.carried);
   const DenseInput factor(call, panel.factor);
   const DenseInput scales(call, scale);
+  const DenseInput zeros(call, zero_points);
   const DenseOutput output(call, out);
   const SweepTask task{.weight = weight.source(),
                        .carried = carried.source(),
@@ -71,8 +80,10 @@ void run(const Check& check, const Context& context, const GptqPanel& panel,
                        .scale = scales.source(),
                        .is_search = is_search,
                        .trials = is_search ? scale.shape[0] : 1,
-                       .out = output.sink()};
+                       .out = output.sink(),
+                       .zero_point = zeros.source()};
   check_values(check, task, scale.size());
+  check_zero_points(check, call, zero_points, format);
   call.run(task);
   output.commit();
 }
@@ -84,11 +95,11 @@ TensorSpec gptq_search_spec(const TensorSpec& candidates) {
 }
 
 void gptq_search(const Context& context, const GptqPanel& panel, const TensorView& candidates,
-                 const MutableTensorView& losses) {
+                 const MutableTensorView& losses, const std::optional<TensorView>& zero_points) {
   check_panel(kSearch, panel);
   kSearch.output("losses", losses, gptq_search_spec(candidates.spec()));
   check_matrix(kSearch, "candidates", candidates, {candidates.shape[0], panel.weight.shape[1]});
-  run(kSearch, context, panel, candidates, /*is_search=*/true, losses);
+  run(kSearch, context, panel, candidates, /*is_search=*/true, losses, zero_points);
 }
 
 TensorSpec gptq_sweep_spec(const TensorSpec& weight) {
@@ -96,11 +107,11 @@ TensorSpec gptq_sweep_spec(const TensorSpec& weight) {
 }
 
 void gptq_sweep(const Context& context, const GptqPanel& panel, const TensorView& scale,
-                const MutableTensorView& codes) {
+                const MutableTensorView& codes, const std::optional<TensorView>& zero_points) {
   check_panel(kSweep, panel);
   check_matrix(kSweep, "scale", scale, panel.weight.shape);
   kSweep.output("codes", codes, gptq_sweep_spec(panel.weight.spec()));
-  run(kSweep, context, panel, scale, /*is_search=*/false, codes);
+  run(kSweep, context, panel, scale, /*is_search=*/false, codes, zero_points);
 }
 
 }  // namespace lowcast

@@ -5,6 +5,8 @@
 #include "format/table.h"
 #include "lowcast/dynamic_quant.h"
 #include "lowcast/format.h"
+#include "lowcast/fused.h"
+#include "lowcast/linear.h"
 #include "lowcast/mx_quant.h"
 #include "lowcast/quantized_tensor.h"
 #include "ops/check.h"
@@ -27,12 +29,15 @@ constexpr auto kRoundingNames =
     std::to_array<std::string_view>({"rint", "round", "floor", "hybrid"});
 constexpr auto kModeNames =
     std::to_array<std::string_view>({"pertoken", "perchannel", "pertensor"});
+constexpr auto kActivationNames = std::to_array<std::string_view>({"float", "int8", "int8-blocks"});
 constexpr auto kRuleNames = std::to_array<std::string_view>({"floor", "ceil", "even"});
+constexpr auto kGateNames = std::to_array<std::string_view>({"left", "right", "even"});
+constexpr auto kRowModeNames = std::to_array<std::string_view>({"pertoken", "static", "mx"});
 constexpr auto kSchemeNames = std::to_array<std::string_view>(
     {"per_tensor_affine", "per_channel_affine", "per_block_affine"});
 constexpr auto kDTypeNames =
     std::to_array<std::string_view>({"float32", "float16", "bfloat16", "float64", "int8", "uint8",
-                                     "int32", "int64", "float8_e8m0fnu"});
+                                     "int32", "int64", "float8_e8m0fnu", "float8_e4m3fn"});
 
 template <class Enum>
 std::string_view name_in(Names names, Enum value) {
@@ -54,6 +59,9 @@ std::string_view name(Format format) { return name_in(kFormatNames, format); }
 std::string_view name(Rounding rounding) { return name_in(kRoundingNames, rounding); }
 std::string_view name(QuantMode mode) { return name_in(kModeNames, mode); }
 std::string_view name(MxScaleRule rule) { return name_in(kRuleNames, rule); }
+std::string_view name(Activations activations) { return name_in(kActivationNames, activations); }
+std::string_view name(Gate gate) { return name_in(kGateNames, gate); }
+std::string_view name(RowQuantMode mode) { return name_in(kRowModeNames, mode); }
 std::string_view name(QScheme scheme) { return name_in(kSchemeNames, scheme); }
 
 Format parse_format(std::string_view text) { return parse<Format>("format", kFormatNames, text); }
@@ -66,8 +74,18 @@ QuantMode parse_quant_mode(std::string_view text) {
   return parse<QuantMode>("mode", kModeNames, text);
 }
 
+Activations parse_activations(std::string_view text) {
+  return parse<Activations>("activations", kActivationNames, text);
+}
+
 MxScaleRule parse_mx_scale_rule(std::string_view text) {
   return parse<MxScaleRule>("scale_rule", kRuleNames, text);
+}
+
+Gate parse_gate(std::string_view text) { return parse<Gate>("gate", kGateNames, text); }
+
+RowQuantMode parse_row_quant_mode(std::string_view text) {
+  return parse<RowQuantMode>("mode", kRowModeNames, text);
 }
 
 std::span<const Format> formats() { return kFormats; }

@@ -23,6 +23,10 @@ bool is_weight_grid(const FormatRow& format) {
   return is_minifloat(format) || (format.family == Family::Integer && is_dynamic(format));
 }
 
+bool is_multiplied(const FormatRow& format) {
+  return is_weight_grid(format) && format.format != Format::Float4E1M2FN;
+}
+
 struct Restriction {
   std::string_view op;
   bool (*takes)(const FormatRow&);
@@ -34,12 +38,15 @@ constexpr auto kRestrictions = std::to_array<Restriction>({
     {"empty_quantized", is_encodable},
     {"scale_cast", is_encodable},
     {"grouped_scale_cast", is_encodable},
+    {"rms_norm_quant", is_encodable},
+    {"swiglu_quant", is_encodable},
     {"dynamic_quant", is_dynamic},
     {"block_quant", is_dynamic},
     {"mx_quant", is_minifloat},
     {"gptq_quant", is_weight_grid},
     {"gptq_search", is_weight_grid},
     {"gptq_sweep", is_weight_grid},
+    {"pack", is_multiplied},
     {"quant_max", is_float8},
     {"grouped_quant_max", is_float8},
     {"adaptive_avg_pool2d", is_byte_integer},

@@ -14,7 +14,22 @@ constexpr Check kSquaredError("squared_error");
 
 void check_values(const Check& check, const Call& call, const Quantization& quantization) {
   check_scales(check, call, quantization.scale, ScaleValues::Positive);
+  check_global_scale(check, call, quantization.global_scale);
   check_zero_points(check, call, quantization.zero_point, row_of(quantization.format));
+}
+
+/// Two scales that can be divided by may have a product that cannot.
+void check_products(const BlockScales& scales, int64_t count) {
+  const auto is_divisor = [&](float scale) {
+    return scale * scales.global_scale > 0 && scale * scales.global_scale < kInf;
+  };
+  // This holds nearly always, and spares decoding each of NVFP4's many scales.
+  if (scales.scale.dtype == DType::Float8E4M3 && is_divisor(0x1p-9F) && is_divisor(448)) return;
+  for (int64_t i = 0; i < count; ++i) {
+    if (is_divisor(scales.scale[i])) continue;
+    kQuantize.fail("scale * global_scale must be finite and positive, but element ", i, " is ",
+                   scales.scale[i] * scales.global_scale);
+  }
 }
 
 /// Turns Float32 zero points, as ifmr gives them, into the Int32 ones that back ends take.
@@ -59,7 +74,9 @@ Call squared_error_call(const Context& context, const TensorView& x, const Quant
   return {kSquaredError,
           context,
           {{"x", x}, {"codes", q.codes}},
-          {{"scale", q.quantization.scale}, {"zero_point", q.quantization.zero_point}},
+          {{"scale", q.quantization.scale},
+           {"zero_point", q.quantization.zero_point},
+           {"global_scale", q.quantization.global_scale}},
           {{"out", sums}}};
 }
 
@@ -76,7 +93,9 @@ void quantize(const Context& context, const TensorView& x, const Quantization& q
   kQuantize.output("out", codes, quantize_spec(x.spec(), quantization.format));
   check_quantization(kQuantize, x.shape, quantization);
   const Call call(kQuantize, context, {{"x", x}},
-                  {{"scale", quantization.scale}, {"zero_point", quantization.zero_point}},
+                  {{"scale", quantization.scale},
+                   {"zero_point", quantization.zero_point},
+                   {"global_scale", quantization.global_scale}},
                   {{"out", codes}});
   check_values(kQuantize, call, quantization);
   if (x.size() == 0) return;
@@ -85,6 +104,7 @@ void quantize(const Context& context, const TensorView& x, const Quantization& q
   const Layout layout = encoding_layout(x, codes, format);
   const DenseScales dense(kQuantize, call, x.shape, quantization, layout);
   BlockScales scales = dense.scales();
+  if (scales.global_scale != 1) check_products(scales, dense.count());
   const auto zero_points = make_int32(call, scales.zero_point, dense.count());
   const DenseInput input(call, x, layout);
   const DenseOutput output(call, codes, layout);
@@ -108,6 +128,9 @@ QuantizedSpec empty_quantized_spec(const Dims& shape, const Quantization& quanti
   if (const auto& zero_point = quantization.zero_point) {
     spec.zero_point = {zero_point->dtype, zero_point->shape};
   }
+  if (const auto& global_scale = quantization.global_scale) {
+    spec.global_scale = {global_scale->dtype, global_scale->shape};
+  }
   return spec;
 }
 
@@ -116,10 +139,16 @@ QuantizedTensor empty_quantized(const Dims& shape, const Quantization& quantizat
   QuantizedTensor tensor(empty_quantized_spec(shape, quantization, layout));
   const MutableQuantizedView view = tensor.mutable_view();
   const Call call(kEmpty, {}, {},
-                  {{"scale", quantization.scale}, {"zero_point", quantization.zero_point}}, {});
+                  {{"scale", quantization.scale},
+                   {"zero_point", quantization.zero_point},
+                   {"global_scale", quantization.global_scale}},
+                  {});
   call.copy(quantization.scale, view.scale);
   if (quantization.zero_point && view.zero_point) {
     call.copy(*quantization.zero_point, *view.zero_point);
+  }
+  if (quantization.global_scale && view.global_scale) {
+    call.copy(*quantization.global_scale, *view.global_scale);
   }
   return tensor;
 }
@@ -133,7 +162,9 @@ TensorSpec dequantize_spec(const QuantizedView& q, DType dtype) {
 void dequantize(const Context& context, const QuantizedView& q, const MutableTensorView& out) {
   kDequantize.output("out", out, dequantize_spec(q, out.dtype));
   const Call call(kDequantize, context, {{"codes", q.codes}},
-                  {{"scale", q.quantization.scale}, {"zero_point", q.quantization.zero_point}},
+                  {{"scale", q.quantization.scale},
+                   {"zero_point", q.quantization.zero_point},
+                   {"global_scale", q.quantization.global_scale}},
                   {{"out", out}});
   if (out.size() == 0) return;
 

@@ -11,23 +11,23 @@ uint32_t code_at(const EncodeTask& task, int64_t i) {
                                             : encode(task.encoding, round_to_odd(x));
   }
   const float x = task.x[i];
-  const auto& [grid, scale, zero_point] = task.scales;
+  const auto& [grid, scale, zero_point, global_scale] = task.scales;
   if (!scale) return encode(task.encoding, x);
 
   const int64_t block = grid.scale_index(i);
   // A NaN skips the division, so that its code has x's sign on any processor.
-  const float scaled = is_nan(x) ? x : x / scale[block];
+  const float scaled = is_nan(x) ? x : x / (scale[block] * global_scale);
   return encode(task.encoding, scaled,
                 zero_point ? load_unaligned<int32_t>(zero_point.data, block) : 0);
 }
 
 float value_at(const Codes& codes, int64_t i) {
   const float value = decode(*codes.format, load_code(*codes.format, codes.data, i));
-  const auto& [grid, scale, zero_point] = codes.scales;
+  const auto& [grid, scale, zero_point, global_scale] = codes.scales;
   if (!scale) return value;
 
   const int64_t block = grid.scale_index(i);
-  return canonical((value - (zero_point ? zero_point[block] : 0)) * scale[block]);
+  return canonical((value - (zero_point ? zero_point[block] : 0)) * (scale[block] * global_scale));
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 namespace lowcast::reference {
 
 void run(const ScaleCastTask& task) {
-  const auto& [grid, scale, offset] = task.scales;
+  const auto& [grid, scale, offset, no_global_scale] = task.scales;
   const int64_t size = grid.size();
   for (int64_t i = 0; i < size; ++i) {
     const int64_t block = grid.scale_index(i);

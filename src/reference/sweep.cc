@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "lowcast/gptq.h"
 #include "reference/reference.h"
@@ -7,13 +8,15 @@
 namespace lowcast::reference {
 namespace {
 
-float nearest_code(const FormatRow& format, float target, float scale) {
+/// Less the zero point.
+float nearest_code(const FormatRow& format, float target, float scale, float zero_point) {
   if (scale == 0) return 0;
-  const auto least = static_cast<float>(format.min);
+  const float least = static_cast<float>(format.min) - zero_point;
+  const float greatest = static_cast<float>(format.max) - zero_point;
   const float quotient = target / scale;
-  const float value =
-      is_nan(quotient) ? least : std::clamp(quotient, least, static_cast<float>(format.max));
+  const float value = is_nan(quotient) ? least : std::clamp(quotient, least, greatest);
   // Adding 0 takes the sign off a zero.
+  if (format.family == Family::Integer) return std::nearbyint(value) + 0.0F;
   return decode(format, encode(Encoding::sat(format, Rounding::Rint), value)) + 0.0F;
 }
 
@@ -26,8 +29,10 @@ void sweep_row(const SweepTask& task, int64_t row, int64_t trial) {
     float sum = task.carried[at];
     for (int64_t i = 0; i < j; ++i) sum += factor[i] * errors[i];
     const float target = task.weight[at] + sum * (1 / factor[j]);
-    const float scale = task.scale[task.is_search ? trial * task.rows + row : at];
-    const float code = nearest_code(*task.format, target, scale);
+    const int64_t scale_at = task.is_search ? trial * task.rows + row : at;
+    const float scale = task.scale[scale_at];
+    const float code =
+        nearest_code(*task.format, target, scale, task.zero_point ? task.zero_point[scale_at] : 0);
     errors[j] = task.weight[at] - code * scale;
     const float miss = (target - code * scale) * factor[j];
     loss += miss * miss;

@@ -88,6 +88,7 @@ struct BlockScaledTask {
   Encoding encoding;
   std::byte* codes;
   Sink scale;
+  Sink zero_point{};  ///< Int32, if the rule gives any.
 };
 
 using BlockQuantTask = BlockScaledTask<QuotientRule>;

@@ -15,6 +15,8 @@ struct BlockScales {
   BlockGrid grid;
   Source scale{};       ///< Absent in a plain cast or decode.
   Source zero_point{};  ///< Optional.
+  /// Multiplies every scale. A GPU is given the products instead, and no Float8E4M3.
+  float global_scale = 1;
 };
 
 /// codes = encode(x / scale, zero_point). Zero points are Int32.

@@ -18,8 +18,9 @@ struct SweepTask {
   /// For a search, a row for each trial, which serves every column. Otherwise one for each column.
   Source scale;
   bool is_search;
-  int64_t trials;  ///< 1 unless it is a search.
-  Sink out;        ///< The losses or the codes, in the shape of `scale`.
+  int64_t trials;       ///< 1 unless it is a search.
+  Sink out;             ///< The losses or the codes, in the shape of `scale`.
+  Source zero_point{};  ///< Optional, in the shape of `scale`.
 };
 
 }  // namespace lowcast

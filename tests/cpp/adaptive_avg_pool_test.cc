@@ -105,6 +105,13 @@ TEST(AdaptiveAvgPool, AnyThreads) {
   }
 }
 
+TEST(AdaptiveAvgPool, StreamedOutput) {
+  for (const int64_t channels : {96, 101}) {
+    const Pooling pooling{{1, channels, 140, 140}, {70, 70}};
+    EXPECT_TRUE(agrees(on_floats(pooling, Float32, Layout::ChannelsLast), aligned_and_not()));
+  }
+}
+
 TEST(AdaptiveAvgPool, SpecialValuesStayInTheirWindows) {
   for (const DType dtype : kInputTypes) {
     const std::vector<double> specials = special_values(dtype);

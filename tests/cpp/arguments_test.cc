@@ -157,6 +157,7 @@ TEST(Arguments, RefusesAnOutputOfAnotherTypeOrShape) {
       wrong = operation;
       // The backward pass reads the input's height and width off its output.
       Dims& shape = wrong.outputs[i].shape;
+      if (shape.rank() == 0) shape.push_back(1);
       (operation.name.ends_with("backward") ? shape[0] : shape.back()) += 1;
       EXPECT_TRUE(refuses(wrong, "must have shape"));
     }

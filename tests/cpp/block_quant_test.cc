@@ -146,7 +146,7 @@ TEST(MxQuant, AnyAxisAndBlockSize) {
     for (const Dims& shape : {Dims{70, 5, 46}, Dims{33, 2, 4162}}) {
       const Array x = bell(dtype, shape);
       for (const int axis : {0, 1, -1}) {
-        for (const int64_t size : {7, 32, 1024}) {
+        for (const int64_t size : {7, 16, 32, 1024}) {
           ASSERT_TRUE(agrees(mx_quant_of(x, {Format::Float4E2M1FN, axis, size})));
         }
       }
@@ -186,8 +186,8 @@ TEST(MxQuant, RefusesBadOptions) {
 
 TEST(BlockScales, PowerOfTwoBlocksQuantizeAndDequantize) {
   for (const Format format : {Format::Int4, Format::Int8, Format::Int32, Format::Float8E4M3FN}) {
-    for (const int64_t columns : {96, 1368, 8192 + 32}) {
-      for (const int64_t block : {32, 64, 512}) {
+    for (const int64_t columns : {96, 1368, 8192 + 48}) {
+      for (const int64_t block : {16, 32, 64, 512}) {
         const Dims shape{17, columns};
         Scales scales = scales_for(format, shape, Granularity::per_block({2, block}));
         const Array codes = random_codes(format, shape);

@@ -39,6 +39,18 @@ TEST(Gptq, CodesSpanTheFormatAndAScaleOfZeroGivesZero) {
   EXPECT_TRUE(yields(sweep(Format::Float4E2M1FN), {{6, -6, -6, 0, 0}}));
 }
 
+TEST(Gptq, AZeroPointMovesTheRangeOfTheCodes) {
+  const Panel panel = unrelated(floats({99, -99, 99, -99, 2.5}), Format::Int4);
+  const Array ones{Float32, {1, 5}, {1}};
+  EXPECT_TRUE(yields(gptq_sweep_of(panel, ones, Array(Float32, {1, 5}, {-8, -8, 7, 7, 1})),
+                     {{15, 0, 0, -15, 2}}));
+  EXPECT_TRUE(yields(gptq_search_of(panel, ones, Array(Float32, {1, 5}, {-8})),
+                     {{84 * 84, 99 * 99, 84 * 84, 99 * 99, 0.25}}));
+  EXPECT_TRUE(refuses(gptq_sweep_of(panel, ones, Array(Float32, {1, 5}, {8})), "from -8 to 7"));
+  EXPECT_TRUE(refuses(gptq_sweep_of(unrelated(ones, Format::Float8E5M2), ones, ones),
+                      "takes no zero_points"));
+}
+
 TEST(Gptq, RoundsEveryTieAsTheCodecDoes) {
   const Array values = around_every_tie(Float32);
   for (const Format format : formats("gptq_sweep")) {
@@ -54,6 +66,8 @@ TEST(Gptq, EveryShapeAtEveryAlignment) {
       const Array scale = uniform(Float32, {columns, rows}, 0.1, 0.5);
       ASSERT_TRUE(agrees(gptq_sweep_of(panel, scale), every_alignment()));
       ASSERT_TRUE(agrees(gptq_search_of(panel, scale.resized({2, rows})), every_alignment()));
+      const Array zero_points = whole_numbers(Float32, {columns, rows}, -8, 7);
+      ASSERT_TRUE(agrees(gptq_sweep_of(panel, scale, zero_points), aligned_and_not()));
     }
   }
 }

@@ -79,7 +79,7 @@ TEST(EveryOperator, OnRandomCalls) {
   for (int number = 0; number < calls; ++number) {
     std::array<uint8_t, 64> bytes;
     for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(generator());
-    const std::optional<RandomCall> call = random_call(bytes);
+    const std::optional<RandomCall> call = random_call(bytes, /*for_a_gpu=*/true);
     if (!call) continue;
     Setting setting{.device = number % device_count(), .host_parameters = number % 3 == 0};
     if (number % 5 < 2) setting.placement = call->placement;
@@ -143,6 +143,18 @@ TEST(Quantize, AndBackAtEachGranularity) {
       expect_agreement(quantize_of(x, scales));
       expect_agreement(dequantize_of(codes, scales, x.dtype()));
     }
+  }
+}
+
+TEST(Quantize, AndBackUnderAGlobalScale) {
+  const Array x = hard_rows(BFloat16, 96);
+  Scales scales = scales_for(Format::Float4E2M1FN, x.shape(), Granularity::per_block({16}));
+  scales.global_scale = floats({0.3});
+  for (const Array& scale :
+       {scales.scale, whole_numbers(Float8E4M3, scales.scale.shape(), 1, 0x7E)}) {
+    scales.scale = scale;
+    expect_agreement(quantize_of(x, scales));
+    expect_agreement(dequantize_of(random_codes(scales.format, x.shape()), scales));
   }
 }
 

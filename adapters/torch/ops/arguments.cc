@@ -22,6 +22,7 @@ constexpr auto kTypes = std::to_array<std::pair<DType, at::ScalarType>>({
     {DType::Int32, at::kInt},
     {DType::Int64, at::kLong},
     {DType::Float8E8M0, at::kFloat8_e8m0fnu},
+    {DType::Float8E4M3, at::kFloat8_e4m3fn},
 });
 
 at::ScalarType torch_type(DType dtype) {
@@ -241,12 +242,16 @@ Quantization Arguments::quantization(const Dims& shape, const QuantizationArgume
   if (given.axis && given.block) {
     fail(c10::str("give axis or block, not both: they are ", *given.axis, " and ", *given.block));
   }
-  const bool is_e8m0 = given.scale.scalar_type() == at::kFloat8_e8m0fnu;
+  const at::ScalarType type = given.scale.scalar_type();
+  const bool is_narrow = type == at::kFloat8_e8m0fnu || type == at::kFloat8_e4m3fn;
   Quantization result{
       format(given.format),
-      kept("scale", is_e8m0 ? given.scale : converted("scale", given.scale, at::kFloat)),
+      kept("scale", is_narrow ? given.scale : converted("scale", given.scale, at::kFloat)),
       zero_point};
-  auto& [format, scales, zeros, granularity] = result;
+  auto& [format, scales, zeros, granularity, global_scale] = result;
+  if (given.global_scale) {
+    global_scale = kept("global_scale", converted("global_scale", *given.global_scale, at::kFloat));
+  }
   if (given.block) granularity = Granularity::per_block(dims("block", *given.block));
   if (given.axis) {
     granularity = Granularity::per_channel(small_integer("axis", *given.axis));

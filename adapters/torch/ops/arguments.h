@@ -23,6 +23,13 @@ struct Output {
   MutableTensorView view;
 };
 
+/// For an operator that has no CUDA kernel.
+inline at::Tensor on_cpu(const char* op, const char* name, const at::Tensor& tensor) {
+  TORCH_CHECK_VALUE(!tensor.is_cuda(), op, ": ", name, " is on ", tensor.device(),
+                    ", but this operator runs only on the CPU");
+  return tensor;
+}
+
 /// The arguments that say what codes stand for.
 struct QuantizationArguments {
   std::string_view format;
@@ -30,6 +37,7 @@ struct QuantizationArguments {
   const OptionalTensor& zero_point;
   std::optional<int64_t> axis;
   at::OptionalIntArrayRef block;
+  const OptionalTensor& global_scale;
 };
 
 /// Reads one call's arguments. Views last as long as it does, and errors name the operator.

@@ -1,10 +1,11 @@
 // torch.ops.lowcast: the real kernels. Schemas, fake kernels and gradients are in Python.
 #include <torch/library.h>
 
-#include <new>
 #include <tuple>
+#include <vector>
 
 #include "arguments.h"
+#include "kernel.h"
 #include "lowcast/lowcast.h"
 
 namespace lowcast::pytorch {
@@ -14,6 +15,7 @@ using at::Tensor;
 using std::string_view;
 using OptionalType = std::optional<at::ScalarType>;
 using Pair = std::tuple<Tensor, Tensor>;
+using Triple = std::tuple<Tensor, Tensor, Tensor>;
 
 Tensor op_cast(const Tensor& x, string_view format, OptionalText rounding, bool saturate) {
   const Arguments arguments("cast", x);
@@ -37,11 +39,11 @@ Tensor op_decode(const Tensor& codes, string_view format_name, OptionalType dtyp
 
 Tensor op_quantize(const Tensor& x, string_view format, const Tensor& scale,
                    const OptionalTensor& zero_point, std::optional<int64_t> axis,
-                   at::OptionalIntArrayRef block) {
+                   at::OptionalIntArrayRef block, const OptionalTensor& global_scale) {
   Arguments arguments("quantize", x);
   const TensorView input = arguments.input("x", x);
   const Quantization quantization =
-      arguments.quantization(input.shape, {format, scale, zero_point, axis, block});
+      arguments.quantization(input.shape, {format, scale, zero_point, axis, block, global_scale});
   const Output codes =
       arguments.output(quantize_spec(input.spec(), quantization.format), quantization.format);
   quantize(arguments.context(), input, quantization, codes.view);
@@ -50,9 +52,11 @@ Tensor op_quantize(const Tensor& x, string_view format, const Tensor& scale,
 
 Tensor op_dequantize(const Tensor& codes, string_view format, const Tensor& scale,
                      const OptionalTensor& zero_point, std::optional<int64_t> axis,
-                     at::OptionalIntArrayRef block, OptionalType dtype) {
+                     at::OptionalIntArrayRef block, OptionalType dtype,
+                     const OptionalTensor& global_scale) {
   Arguments arguments("dequantize", codes);
-  const QuantizedView q = arguments.quantized(codes, {format, scale, zero_point, axis, block});
+  const QuantizedView q =
+      arguments.quantized(codes, {format, scale, zero_point, axis, block, global_scale});
   const Output values = arguments.output(dequantize_spec(q, arguments.dtype("dtype", dtype)));
   dequantize(arguments.context(), q, values.view);
   return values.tensor;
@@ -60,20 +64,35 @@ Tensor op_dequantize(const Tensor& codes, string_view format, const Tensor& scal
 
 Pair op_squared_error(const Tensor& x, const Tensor& codes, string_view format, const Tensor& scale,
                       const OptionalTensor& zero_point, std::optional<int64_t> axis,
-                      at::OptionalIntArrayRef block) {
+                      at::OptionalIntArrayRef block, const OptionalTensor& global_scale) {
   Arguments arguments("squared_error", x);
-  const QuantizedView q = arguments.quantized(codes, {format, scale, zero_point, axis, block});
+  const QuantizedView q =
+      arguments.quantized(codes, {format, scale, zero_point, axis, block, global_scale});
   const Output sums = arguments.output({DType::Float64, {2}});
   squared_error(arguments.context(), arguments.input("x", x), q, sums.view);
   // An operator's results may not share memory.
   return {sums.tensor.select(0, 0).clone(), sums.tensor.select(0, 1).clone()};
 }
 
-std::tuple<Tensor, Tensor, Tensor> op_dynamic_quant(const Tensor& x, string_view format,
-                                                    string_view mode, bool symmetric,
-                                                    const OptionalTensor& smooth_scales,
-                                                    const OptionalTensor& group_index,
-                                                    double dst_type_max) {
+/// Runs an operator that computes its own scales, and returns (codes, scale, zero_point).
+template <class Options, class SpecOf, class Operator>
+Triple run_affine(const Arguments& arguments, const TensorView& x, const Options& options,
+                  SpecOf spec_of, Operator op) {
+  const QuantizedSpec spec = spec_of(x.spec(), options);
+  const Output codes = arguments.output(spec.codes, spec.format);
+  const Output scale = arguments.output(spec.scale);
+  // Compiled graphs take no optional results, so a symmetric one has an empty zero point.
+  const Output zero_point =
+      arguments.output(spec.zero_point.value_or(TensorSpec{DType::Float32, {0}}));
+  MutableQuantizedView out{codes.view, scale.view};
+  if (spec.zero_point) out.zero_point = zero_point.view;
+  op(arguments.context(), x, options, out);
+  return {codes.tensor, scale.tensor, zero_point.tensor};
+}
+
+Triple op_dynamic_quant(const Tensor& x, string_view format, string_view mode, bool symmetric,
+                        const OptionalTensor& smooth_scales, const OptionalTensor& group_index,
+                        double dst_type_max) {
   Arguments arguments("dynamic_quant", x);
   const TensorView input = arguments.input("x", x);
   DynamicQuantOptions options{.format = arguments.format(format),
@@ -82,17 +101,7 @@ std::tuple<Tensor, Tensor, Tensor> op_dynamic_quant(const Tensor& x, string_view
                               .dst_type_max = static_cast<float>(dst_type_max)};
   if (smooth_scales) options.smooth_scales = arguments.floats("smooth_scales", *smooth_scales);
   if (group_index) options.group_index = arguments.counts("group_index", *group_index);
-
-  const QuantizedSpec spec = dynamic_quant_spec(input.spec(), options);
-  const Output codes = arguments.output(spec.codes, spec.format);
-  const Output scale = arguments.output(spec.scale);
-  // Compiled graphs take no optional results, so a symmetric one has an empty zero point.
-  const Output zero_point =
-      arguments.output(spec.zero_point.value_or(TensorSpec{DType::Float32, {0}}));
-  MutableQuantizedView out{codes.view, scale.view};
-  if (spec.zero_point) out.zero_point = zero_point.view;
-  dynamic_quant(arguments.context(), input, options, out);
-  return {codes.tensor, scale.tensor, zero_point.tensor};
+  return run_affine(arguments, input, options, dynamic_quant_spec, dynamic_quant);
 }
 
 Pair op_quant_max(const Tensor& x, const Tensor& scale, string_view format, OptionalText rounding) {
@@ -121,9 +130,9 @@ Pair op_grouped_quant_max(const Tensor& x, const Tensor& scale, const Tensor& gr
   return {codes.tensor, amax.tensor};
 }
 
-Pair op_block_quant(const Tensor& x, string_view format, at::IntArrayRef block,
-                    OptionalType scale_dtype, double dst_type_max,
-                    std::optional<double> max_scale) {
+std::vector<Tensor> op_block_quant(const Tensor& x, string_view format, at::IntArrayRef block,
+                                   OptionalType scale_dtype, double dst_type_max,
+                                   std::optional<double> max_scale, bool symmetric, bool search) {
   const Arguments arguments("block_quant", x);
   if (block.size() != 2) arguments.fail(c10::str("block must be (rows, columns), not ", block));
   const TensorView input = arguments.input("x", x);
@@ -131,13 +140,14 @@ Pair op_block_quant(const Tensor& x, string_view format, at::IntArrayRef block,
                             .block_rows = block[0],
                             .block_columns = block[1],
                             .scale_dtype = arguments.dtype("scale_dtype", scale_dtype),
-                            .dst_type_max = static_cast<float>(dst_type_max)};
+                            .dst_type_max = static_cast<float>(dst_type_max),
+                            .symmetric = symmetric,
+                            .search = search};
   if (max_scale) options.max_scale = static_cast<float>(*max_scale);
-  const QuantizedSpec spec = block_quant_spec(input.spec(), options);
-  const Output codes = arguments.output(spec.codes, spec.format);
-  const Output scale = arguments.output(spec.scale);
-  block_quant(arguments.context(), input, options, {codes.view, scale.view});
-  return {codes.tensor, scale.tensor};
+  const auto [codes, scale, zero_point] =
+      run_affine(arguments, input, options, block_quant_spec, block_quant);
+  if (symmetric) return {codes, scale};
+  return {codes, scale, zero_point};
 }
 
 Pair op_mx_quant(const Tensor& x, string_view format, int64_t axis, int64_t block_size,
@@ -158,6 +168,19 @@ Pair op_mx_quant(const Tensor& x, string_view format, int64_t axis, int64_t bloc
   const Output scale = arguments.output(spec.scale);
   mx_quant(arguments.context(), input, options, {codes.view, scale.view});
   return {codes.tensor, scale.tensor};
+}
+
+Triple op_nvfp4_quant(const Tensor& x, const OptionalTensor& global_scale, bool search) {
+  const Arguments arguments("nvfp4_quant", x);
+  const TensorView input = arguments.input("x", x);
+  Nvfp4QuantOptions options{.search = search};
+  if (global_scale) options.global_scale = arguments.one_number("global_scale", *global_scale);
+  const QuantizedSpec spec = nvfp4_quant_spec(input.spec(), options);
+  const Output codes = arguments.output(spec.codes, spec.format);
+  const Output scale = arguments.output(spec.scale);
+  const Output global = arguments.output(spec.global_scale.value_or(TensorSpec{}));
+  nvfp4_quant(arguments.context(), input, options, {codes.view, scale.view, {}, global.view});
+  return {codes.tensor, scale.tensor, global.tensor};
 }
 
 ScaleShift scale_shift(Arguments& arguments, const Tensor& scale, const OptionalTensor& offset) {
@@ -290,32 +313,6 @@ Tensor op_quantized_pool(const Tensor& codes, at::IntArrayRef output_size,
   return pooled.tensor;
 }
 
-/// A kernel whose errors reach Python as the right kind.
-template <auto Kernel>
-struct Translated;
-
-template <class Result, class... Parameters, Result (*Kernel)(Parameters...)>
-struct Translated<Kernel> {
-  static Result call(Parameters... parameters) {
-    try {
-      return Kernel(parameters...);
-    } catch (const DTypeError& error) {
-      C10_THROW_ERROR(TypeError, error.what());
-    } catch (const Error& error) {
-      C10_THROW_ERROR(ValueError, error.what());
-    } catch (const std::bad_alloc&) {
-      C10_THROW_ERROR(OutOfMemoryError, "lowcast: out of memory on the CPU");
-    }
-  }
-};
-
-template <auto Kernel>
-void implement(torch::Library& library, const char* name) {
-  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
-    library.impl(name, torch::dispatch(key, &Translated<Kernel>::call));
-  }
-}
-
 }  // namespace
 
 // torch refuses a schema whose types are not those of its kernel.
@@ -330,6 +327,7 @@ TORCH_LIBRARY_FRAGMENT(lowcast, library) {
   implement<op_grouped_quant_max>(library, "grouped_quant_max");
   implement<op_block_quant>(library, "block_quant");
   implement<op_mx_quant>(library, "mx_quant");
+  implement<op_nvfp4_quant>(library, "nvfp4_quant");
   implement<op_scale_cast>(library, "scale_cast");
   implement<op_grouped_scale_cast>(library, "grouped_scale_cast");
   implement<op_scale_decode>(library, "scale_decode");

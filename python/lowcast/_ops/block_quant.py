@@ -20,6 +20,8 @@ def block_quant(
     scale_dtype: DTypeLike = "float32",
     dst_type_max: float = 0.0,
     max_scale: float = math.inf,
+    symmetric: bool = True,
+    search: bool = False,
     out: QuantizedTensor | None = None,
     stream: object = None,
 ) -> QuantizedTensor:
@@ -32,6 +34,10 @@ def block_quant(
             it loses nothing. The result's ``scale`` is still float32.
         dst_type_max: For ``hifloat8``, the magnitude that the largest value maps to, if not 0.
         max_scale: A finite scale above this is lowered to it, so the largest values saturate.
+        symmetric: False spreads the codes over each block's own range, widened to hold 0, and
+            gives it an int32 zero point. For ``int8`` and ``int4``, on the CPU.
+        search: Tries narrower ranges too, and keeps the one with the least squared error. For
+            ``int8`` and ``int4``, on the CPU.
     """
     op = "block_quant"
     gpu = cuda.call_for(op, x, stream, out)
@@ -42,6 +48,8 @@ def block_quant(
         _arrays.result_dtype(op, scale_dtype, "scale_dtype"),
         dst_type_max,
         max_scale,
+        symmetric,
+        search,
         results.arrays_to_fill(op, out, format, gpu),
         gpu,
     )

@@ -7,7 +7,7 @@ from lowcast._arrays import CpuOrGpuArray, Rows, cuda
 from lowcast._arrays.cuda import Call
 
 from .cast import cast, decode
-from .quantization import Quantization
+from .quantization import PER_BLOCK, Quantization
 
 _OP = "QuantizedTensor"
 _MAX_RANK = 8  # The core's limit.
@@ -29,6 +29,9 @@ def select(
         quantization = quantization._replace(format=format)
     else:
         codes = _arrays.take_rows(codes, rows, gpu)
+    if quantization.global_scale is not None:
+        shared = _shared("global_scale", quantization.global_scale, 1, rows, gpu)
+        quantization = quantization._replace(global_scale=_arrays.reshaped(shared, ()))
     if quantization.block is None and quantization.axis != 0:
         return codes, _for_every_row(quantization, shape, rows, gpu)
     return codes, _for_some_rows(quantization, shape, block, rows, gpu)
@@ -52,15 +55,18 @@ def _for_every_row(
     """Per tensor, or per channel along another axis than the first."""
     axis = quantization.axis
     count = 1 if axis is None else shape[axis]
-    is_copy = isinstance(rows, np.ndarray)
+    kept = quantization.map(lambda name, array: _shared(name, array, count, rows, gpu), PER_BLOCK)
+    return kept._replace(axis=None if axis is None else axis + _rank(rows) - 1)
 
-    def kept(name: str, array: CpuOrGpuArray) -> CpuOrGpuArray:
-        array = _arrays.reshaped(array, (count,))
-        if is_copy:
-            return array.copy() if gpu is None else gpu.duplicate(name, array)
-        return _arrays.take_rows(array, range(count), gpu, writable=False)
 
-    return quantization.map(kept)._replace(axis=None if axis is None else axis + _rank(rows) - 1)
+def _shared(
+    name: str, array: CpuOrGpuArray, count: int, rows: Rows, gpu: Call | None
+) -> CpuOrGpuArray:
+    """A vector that other rows use too: a copy if the codes are one, and else a read-only view."""
+    array = _arrays.reshaped(array, (count,))
+    if isinstance(rows, np.ndarray):
+        return array.copy() if gpu is None else gpu.duplicate(name, array)
+    return _arrays.take_rows(array, range(count), gpu, writable=False)
 
 
 def _for_some_rows(
@@ -88,13 +94,13 @@ def _for_some_rows(
             array = _arrays.reshaped(array, (1, *array.shape))
         return _arrays.take_rows(array, chosen, gpu, writable=writable)
 
-    quantization = quantization.map(taken)
+    quantization = quantization.map(taken, PER_BLOCK)
     extents = (*leading, *block[1:])
     if quantization.axis is not None and len(leading) == 1:
         return quantization
     if leading or (extents and quantization.axis is None):
         return quantization._replace(axis=None, block=extents)
-    return quantization.map(lambda _, one: _arrays.reshaped(one, (1,)))._replace(
+    return quantization.map(lambda _, one: _arrays.reshaped(one, (1,)), PER_BLOCK)._replace(
         axis=None, block=None
     )
 

@@ -14,6 +14,9 @@ from lowcast._arrays.cuda import Call
 
 BlockLike: TypeAlias = int | Sequence[int]
 
+PER_BLOCK = ("scale", "zero_point")
+ARRAYS = (*PER_BLOCK, "global_scale")
+
 
 class Quantization(NamedTuple):
     """With neither an axis nor a block, there is one scale."""
@@ -23,11 +26,19 @@ class Quantization(NamedTuple):
     zero_point: CpuOrGpuArray | None
     axis: int | None
     block: tuple[int, ...] | None
+    global_scale: CpuOrGpuArray | None = None
 
-    def map(self, change: Callable[[str, CpuOrGpuArray], CpuOrGpuArray]) -> "Quantization":
-        """``change`` gets the name and the value of each array."""
-        zero_point = None if self.zero_point is None else change("zero_point", self.zero_point)
-        return self._replace(scale=change("scale", self.scale), zero_point=zero_point)
+    def map(
+        self,
+        change: Callable[[str, CpuOrGpuArray], CpuOrGpuArray],
+        names: tuple[str, ...] = ARRAYS,
+    ) -> "Quantization":
+        """``change`` gets the name and the value of each of those arrays that there is."""
+        arrays = {name: getattr(self, name) for name in names}
+        changed: dict[str, Any] = {
+            name: change(name, array) for name, array in arrays.items() if array is not None
+        }
+        return self._replace(**changed)
 
 
 def unscaled(format: str) -> Quantization:
@@ -45,6 +56,7 @@ def read_quantization(
     block: BlockLike | None,
     gpu: Call | None = None,
     *,
+    global_scale: object = None,
     float_offsets: bool = False,
 ) -> Quantization:
     """Converts types and spreads single numbers. The core checks the result.
@@ -58,7 +70,9 @@ def read_quantization(
     extents = None if block is None else as_shape(op, "block", block)
 
     scales = _arrays.numbers(op, "scale", scale, gpu)
-    if scales.dtype != ml_dtypes.float8_e8m0fnu:
+    overall = None if global_scale is None else _one_value(op, "global_scale", global_scale, gpu)
+    is_nvfp4_pair = scales.dtype == ml_dtypes.float8_e4m3fn and overall is not None
+    if scales.dtype != ml_dtypes.float8_e8m0fnu and not is_nvfp4_pair:
         scales = _arrays.as_float32("scale", scales, gpu)
     per_tensor = axis is None and block is None
     if per_tensor and scales.size == 1:
@@ -66,7 +80,7 @@ def read_quantization(
     elif axis is not None and 0 <= axis < len(shape):
         scales = _per_channel("scale", scales, shape, axis, gpu)
     if zero_point is None:
-        return Quantization(format, scales, None, axis, extents)
+        return Quantization(format, scales, None, axis, extents, overall)
 
     zero_points = _arrays.numbers(op, "zero_point", zero_point, gpu)
     if float_offsets and zero_points.dtype.kind not in "iu":
@@ -79,13 +93,19 @@ def read_quantization(
         zero_points = _arrays.filled("zero_point", scales.shape, zero_points, gpu)
     elif axis is not None and 0 <= axis < len(shape):
         zero_points = _per_channel("zero_point", zero_points, shape, axis, gpu)
-    return Quantization(format, scales, zero_points, axis, extents)
+    return Quantization(format, scales, zero_points, axis, extents, overall)
 
 
 def as_shape(op: str, name: str, extents: Any) -> tuple[int, ...]:
     if not isinstance(extents, Sequence) and np.ndim(extents) == 0:
         return (_integer(op, name, extents),)
     return tuple(_integer(op, f"each extent of {name}", extent) for extent in extents)
+
+
+def _one_value(op: str, name: str, value: object, gpu: Call | None) -> CpuOrGpuArray:
+    """As float32 with no axes. The core refuses any other size."""
+    array = _arrays.as_float32(name, _arrays.numbers(op, name, value, gpu), gpu)
+    return _arrays.reshaped(array, ()) if array.size == 1 else array
 
 
 def _integer(op: str, name: str, value: Any) -> int:

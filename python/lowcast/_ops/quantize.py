@@ -18,6 +18,7 @@ def quantize(
     *,
     axis: int | None = None,
     block: BlockLike | None = None,
+    global_scale: TensorLike | None = None,
     out: QuantizedTensor | None = None,
     stream: object = None,
 ) -> QuantizedTensor:
@@ -30,11 +31,14 @@ def quantize(
         scale: Finite and positive: one value, one per index of ``axis``, or one per block.
         zero_point: Whole numbers that fit the format: one, or as many as there are scales.
         block: The block's extents. Missing leading ones are 1, and edge blocks may be partial.
+        global_scale: One finite, positive number that multiplies every scale, in float32.
     """
     op = "quantize"
     gpu = cuda.call_for(op, x, stream, out)
     array = _arrays.values(op, "x", x, gpu)
-    quantization = read_quantization(op, array.shape, format, scale, zero_point, axis, block, gpu)
+    quantization = read_quantization(
+        op, array.shape, format, scale, zero_point, axis, block, gpu, global_scale=global_scale
+    )
     codes = _core.quantize(
         array, quantization, results.codes_to_fill(op, out, quantization, (array,), gpu), gpu
     )
@@ -50,6 +54,7 @@ def empty_quantized(
     channels_last: bool = False,
     axis: int | None = None,
     block: BlockLike | None = None,
+    global_scale: TensorLike | None = None,
     device: object = None,
     stream: object = None,
 ) -> QuantizedTensor:
@@ -64,7 +69,9 @@ def empty_quantized(
     if axis is not None:
         # Refuses a bad shape before one scale is spread over it.
         _core.empty_codes(extents, unscaled(format), channels_last, gpu)
-    quantization = read_quantization(op, extents, format, scale, zero_point, axis, block, gpu)
+    quantization = read_quantization(
+        op, extents, format, scale, zero_point, axis, block, gpu, global_scale=global_scale
+    )
     return results.finish(
         _core.empty_codes(extents, quantization, channels_last, gpu), quantization, None, gpu
     )

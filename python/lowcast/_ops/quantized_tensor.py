@@ -12,7 +12,7 @@ from lowcast._arrays import Array, CpuOrGpuArray, TensorLike, cuda
 from lowcast._arrays.cuda import Call, DeviceArray
 
 from . import indexing, tensor_file
-from .quantization import BlockLike, Quantization, read_quantization, unscaled
+from .quantization import PER_BLOCK, BlockLike, Quantization, read_quantization, unscaled
 
 
 class QuantizedTensor:
@@ -30,6 +30,7 @@ class QuantizedTensor:
         scale: Not negative: one value, one per index of ``axis``, or one per block.
         zero_point: Integers that fit the format, or float offsets as ``dynamic_quant`` gives them.
         block: The block's extents. Missing leading ones are 1, and edge blocks may be partial.
+        global_scale: One finite, positive number that multiplies every scale, as in NVFP4.
     """
 
     __slots__ = ("__weakref__", "_codes", "_quantization")
@@ -48,6 +49,7 @@ class QuantizedTensor:
         *,
         axis: int | None = None,
         block: BlockLike | None = None,
+        global_scale: TensorLike | None = None,
         stream: object = None,
     ) -> None:
         op = "QuantizedTensor"
@@ -55,7 +57,16 @@ class QuantizedTensor:
         array = _arrays.codes(op, codes, format, gpu)
         shape, _ = _core.geometry(array, unscaled(format))
         quantization = read_quantization(
-            op, shape, format, scale, zero_point, axis, block, gpu, float_offsets=True
+            op,
+            shape,
+            format,
+            scale,
+            zero_point,
+            axis,
+            block,
+            gpu,
+            global_scale=global_scale,
+            float_offsets=True,
         )
         _core.validate(array, quantization)
         dtype = _core.format_info(format)[-1]
@@ -75,13 +86,21 @@ class QuantizedTensor:
 
     @property
     def scale(self) -> CpuOrGpuArray:
-        """One for each block: float32, or float8_e8m0fnu where it was given as that."""
+        """One for each block: float32, or float8_e8m0fnu where it was given as that.
+
+        Under a global scale, float8_e4m3fn is kept too.
+        """
         return self._quantization.scale
 
     @property
     def zero_point(self) -> CpuOrGpuArray | None:
         """In the scale's shape: int32, or float32 from ``dynamic_quant``. None if symmetric."""
         return self._quantization.zero_point
+
+    @property
+    def global_scale(self) -> CpuOrGpuArray | None:
+        """The float32, with no axes, that multiplies every scale. None if there is none."""
+        return self._quantization.global_scale
 
     @property
     def format(self) -> str:
@@ -117,7 +136,7 @@ class QuantizedTensor:
     @property
     def nbytes(self) -> int:
         """The size of the codes, scales and zero points together."""
-        arrays = (self.codes, self.scale, self.zero_point)
+        arrays = (self.codes, self.scale, self.zero_point, self.global_scale)
         return sum(array.nbytes for array in arrays if array is not None)
 
     def dequantize(
@@ -201,7 +220,7 @@ class QuantizedTensor:
         return {"codes": self._codes.transpose(axes), "axes": axes, **self._quantization._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        fields = {name: state[name] for name in Quantization._fields}
+        fields = {name: state.get(name) for name in Quantization._fields}
         self._restore(state["codes"].transpose(np.argsort(state["axes"]).tolist()), **fields)
         moved = self.to(state.get("device", "cpu"))
         self._codes, self._quantization = moved._codes, moved._quantization
@@ -210,7 +229,7 @@ class QuantizedTensor:
         QuantizedTensor.__init__(self, codes, **fields)
         if np.ndim(fields["scale"]) == 0 and self.qscheme == "per_tensor_affine":
             # dynamic_quant gives a vector one scale with no axes.
-            self._quantization = self._quantization.map(lambda _, part: part.reshape(()))
+            self._quantization = self._quantization.map(lambda _, part: part.reshape(()), PER_BLOCK)
 
     def __repr__(self) -> str:
         granularity = ""
@@ -218,6 +237,13 @@ class QuantizedTensor:
             granularity = f", axis={self.axis}"
         elif self._quantization.block is not None:
             granularity = f", block={self.block}"
+        if (global_scale := self.global_scale) is not None:
+            # To read a GPU's would be to wait for it.
+            granularity += (
+                f", global_scale={global_scale[()]!s}"
+                if self.device == "cpu"
+                else ", global_scale=..."
+            )
         device = "" if self.device == "cpu" else f", device={self.device!r}"
         return (
             f"QuantizedTensor(shape={self.shape}, format={self.format!r}, "

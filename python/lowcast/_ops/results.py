@@ -4,7 +4,7 @@ from lowcast import _arrays, _core
 from lowcast._arrays import Array, CpuOrGpuArray, cuda
 from lowcast._arrays.cuda import Call
 
-from .quantization import Quantization
+from .quantization import ARRAYS, Quantization
 from .quantized_tensor import QuantizedTensor, checked, wrap
 
 
@@ -18,12 +18,12 @@ def checked_out(op: str, out: object, format: str, gpu: Call | None) -> Quantize
 
 def arrays_to_fill(
     op: str, out: object, format: str, gpu: Call | None = None
-) -> tuple[CpuOrGpuArray, CpuOrGpuArray, CpuOrGpuArray | None] | None:
+) -> tuple[CpuOrGpuArray | None, ...] | None:
     """``out`` as the core takes it, for an operator that computes its own scales."""
     if out is None:
         return None
     tensor = checked_out(op, out, format, gpu)
-    return tensor.codes, tensor.scale, tensor.zero_point
+    return tensor.codes, tensor.scale, tensor.zero_point, tensor.global_scale
 
 
 def computed(format: str, result: "_core._Scaled", out: QuantizedTensor | None) -> QuantizedTensor:
@@ -46,7 +46,7 @@ def codes_to_fill(
     if out is None:
         return None
     tensor = checked_out(op, out, quantization.format, gpu)
-    for name in ("scale", "zero_point"):
+    for name in ARRAYS:
         held, given = getattr(tensor, name), getattr(quantization, name)
         if held is given:
             continue
@@ -74,7 +74,7 @@ def finish(
         _store_on_host(quantization, out)
     else:
         _store_on_gpu(quantization, out, gpu)
-    out._quantization = quantization._replace(scale=out.scale, zero_point=out.zero_point)
+    out._quantization = quantization.map(lambda name, _: getattr(out, name))
     return out
 
 
@@ -84,7 +84,8 @@ def _copy(_name: str, array: Array) -> Array:
 
 def _store_on_host(quantization: Quantization, out: QuantizedTensor) -> None:
     quantization = quantization.map(_copy)  # They may lie in the arrays that they are to fill.
-    for held, given in ((out.scale, quantization.scale), (out.zero_point, quantization.zero_point)):
+    for name in ARRAYS:
+        held, given = getattr(out, name), getattr(quantization, name)
         if held is not None and held.flags.writeable:
             held[...] = given
 
@@ -93,12 +94,12 @@ def _store_on_gpu(quantization: Quantization, out: QuantizedTensor, gpu: Call) -
     def set_aside(name: str, given: CpuOrGpuArray) -> CpuOrGpuArray:
         is_in_the_way = given is not getattr(out, name) and any(
             held is not None and _arrays.overlap(held, given)
-            for held in (out.scale, out.zero_point)
+            for held in (out.scale, out.zero_point, out.global_scale)
         )
         return gpu.duplicate(name, given) if is_in_the_way else given
 
     quantization = quantization.map(set_aside)
-    for name in ("scale", "zero_point"):
+    for name in ARRAYS:
         held, given = getattr(out, name), getattr(quantization, name)
         if held is not given:
             gpu.copy(name, given, held)

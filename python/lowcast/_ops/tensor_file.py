@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from lowcast._files import safetensors
 
-VERSION = 1
+# The latest. A tensor is written in the first version that can hold it.
+VERSION = 2
+_OPTIONAL_TENSORS = {1: ("zero_point",), 2: ("zero_point", "global_scale")}
 
 # The channel axis, by rank. Channels-last codes have it innermost in memory.
 _CHANNEL_AXIS = {3: 0, 4: 1, 5: 1}
@@ -23,13 +25,17 @@ class SavedTensor(NamedTuple):
     zero_point: NDArray[Any] | None
     axis: int | None
     block: tuple[int, ...] | None
+    global_scale: NDArray[Any] | None = None
 
 
 def save(path: str | os.PathLike[str], stored: SavedTensor) -> None:
     arrays = {"codes": stored.codes, "scale": stored.scale}
     if stored.zero_point is not None:
         arrays["zero_point"] = stored.zero_point
-    metadata = {"lowcast.version": str(VERSION), "lowcast.format": stored.format}
+    if stored.global_scale is not None:
+        arrays["global_scale"] = stored.global_scale
+    version = 1 if stored.global_scale is None else 2
+    metadata = {"lowcast.version": str(version), "lowcast.format": stored.format}
     if stored.axis is not None:
         metadata["lowcast.axis"] = str(stored.axis)
     if stored.block is not None:
@@ -43,13 +49,12 @@ def load(path: str | os.PathLike[str]) -> SavedTensor:
     """Read the fields back. Whether they agree with each other is for the caller to check."""
     header = safetensors.read_header(path)
     try:
-        _check_version(header.metadata.get("lowcast.version"))
-        return _read_version_1(header)
+        return _read(header, _version(header.metadata.get("lowcast.version")))
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
 
 
-def _check_version(text: str | None) -> None:
+def _version(text: str | None) -> int:
     if text is None:
         raise ValueError("this safetensors file was not written by QuantizedTensor.save")
     version = _integer("lowcast.version", text)
@@ -60,13 +65,16 @@ def _check_version(text: str | None) -> None:
         )
     if version < 1:
         raise ValueError(f"there is no format version {version}")
+    return version
 
 
-def _read_version_1(header: safetensors.Header) -> SavedTensor:
+def _read(header: safetensors.Header, version: int) -> SavedTensor:
     tensors, metadata = header.tensors, header.metadata
-    if tensors.keys() - {"zero_point"} != {"codes", "scale"}:
+    optional = _OPTIONAL_TENSORS[version]
+    if tensors.keys() - optional != {"codes", "scale"}:
         raise ValueError(
-            f"expected the tensors codes, scale and perhaps zero_point, got {sorted(tensors)}"
+            f"expected the tensors codes, scale and perhaps {' and '.join(optional)}, "
+            f"got {sorted(tensors)}"
         )
     if "lowcast.format" not in metadata:
         raise ValueError("the metadata lacks lowcast.format")
@@ -82,6 +90,7 @@ def _read_version_1(header: safetensors.Header) -> SavedTensor:
         zero_point=tensors["zero_point"].read() if "zero_point" in tensors else None,
         axis=axis,
         block=block,
+        global_scale=tensors["global_scale"].read() if "global_scale" in tensors else None,
     )
 
 

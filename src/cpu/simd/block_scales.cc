@@ -1,4 +1,4 @@
-// The greatest magnitude of many short blocks, and their scales.
+// The ranges of many short blocks, and their scales.
 #include "cpu/simd/highway_config.h"
 
 #define HWY_TARGET_INCLUDE "cpu/simd/block_scales.cc"
@@ -14,15 +14,22 @@ namespace {
 
 /// Finds a vector's worth of block maxima at once. Reducing each block across its own lanes would
 /// cost more than encoding it.
-template <DType kType, int64_t kRows>
+template <DType kType, int64_t kRows, bool kMagnitudes, bool kShort = false>
 class BlockReducer {
  public:
-  HWY_INLINE BlockReducer(const Stack& x, int64_t blocks, int64_t length)
-      : x_(x.first.data), stride_(x.stride), last_start_((blocks - 1) * length), length_(length) {}
+  /// Without kMagnitudes, it finds the maxima of x, or of -x if that is `negated`, but at least 0.
+  HWY_INLINE BlockReducer(const Stack& x, int64_t blocks, int64_t length, bool negated = false)
+      : x_(x.first.data),
+        stride_(x.stride),
+        last_start_((blocks - kTogether) * length),
+        length_(length),
+        flip_(hn::Set(KeyTag<kType>(), negated ? hwy::LimitsMin<hn::TFromV<Keys>>() : 0)) {}
 
-  /// The float32 bits of the maxima of kFloats blocks. Those past the last repeat it.
+  /// The float32 bits of the maxima of kFloats blocks. Those past the last are of no use.
   HWY_INLINE I32 maxima(int64_t first_block) const {
-    const I32 words = hn::BitCast(kI32, reduce<kFloats>(first_block * length_));
+    Keys keys = reduce<kFloats>(first_block * length_);
+    if constexpr (!kMagnitudes) keys = hn::Max(keys, hn::Zero(KeyTag<kType>()));
+    const I32 words = hn::BitCast(kI32, keys);
     if constexpr (size_of(kType) != 2) return words;
     const I32 key = hn::Max(hn::ShiftRight<16>(words), hn::And(words, hn::Set(kI32, 0xFFFF)));
     return kType == DType::BFloat16 ? hn::ShiftLeft<16>(key) : as_bits(widen_float16(kF32, key));
@@ -31,11 +38,20 @@ class BlockReducer {
  private:
   using Keys = hn::Vec<KeyTag<kType>>;
 
+  /// How many blocks one load holds.
+  static constexpr int64_t kTogether = kShort && hn::MaxLanes(KeyTag<kType>()) > kShortRun ? 2 : 1;
+
+  HWY_INLINE Keys keys_at(int64_t i) const {
+    if constexpr (kMagnitudes) return load_keys<kType, true>(x_, i);
+    // As integers, floats that are not negative sort as they should, and above all others.
+    return hn::Xor(load_bits<kType>(x_, i), flip_);
+  }
+
   HWY_INLINE Keys column_maxima(int64_t column) const {
-    Keys greatest = load_keys<kType, true>(x_, column);
+    Keys greatest = keys_at(column);
 #pragma GCC unroll 4
     for (int64_t row = 1; row < kRows; ++row) {
-      greatest = hn::Max(greatest, load_keys<kType, true>(x_, row * stride_ + column));
+      greatest = hn::Max(greatest, keys_at(row * stride_ + column));
     }
     return greatest;
   }
@@ -44,7 +60,7 @@ class BlockReducer {
   template <int64_t kCount>
   HWY_INLINE Keys reduce(int64_t start) const {
     const KeyTag<kType> d;
-    if constexpr (kCount == 1) {
+    if constexpr (kCount == kTogether) {
       start = start < last_start_ ? start : last_start_;
       Keys greatest = column_maxima(start);
       for (int64_t i = hn::MaxLanes(d); i < length_; i += hn::MaxLanes(d)) {
@@ -63,11 +79,11 @@ class BlockReducer {
   int64_t stride_;
   int64_t last_start_;
   int64_t length_;
+  Keys flip_;
 };
 
-template <DType kType, int64_t kRows>
-HWY_INLINE void widen_maxima(const BlockReducer<kType, kRows>& reducer, int64_t blocks,
-                             int32_t* amax_bits) {
+template <class Reducer>
+HWY_INLINE void widen_maxima(const Reducer& reducer, int64_t blocks, int32_t* amax_bits) {
   for (int64_t i = 0; i < blocks; i += kFloats) {
     const auto is_block = hn::FirstN(kI32, std::min(kFloats, blocks - i));
     store(hn::Max(load(kI32, amax_bits + i), hn::IfThenElseZero(is_block, reducer.maxima(i))),
@@ -76,26 +92,53 @@ HWY_INLINE void widen_maxima(const BlockReducer<kType, kRows>& reducer, int64_t 
 }
 
 template <DType kType>
-HWY_NOINLINE void widen_block_amax_of(const Stack x, int64_t blocks, int64_t length,
-                                      int32_t* amax_bits) {
-  if (x.rows == kStackRows) {
-    return widen_maxima<kType, kStackRows>({x, blocks, length}, blocks, amax_bits);
+HWY_NOINLINE void widen_block_amax(const Stack x, int64_t blocks, int64_t length,
+                                   int32_t* amax_bits) {
+  if (x.rows == kStackRows && length != kShortRun) {
+    return widen_maxima(BlockReducer<kType, kStackRows, true>(x, blocks, length), blocks,
+                        amax_bits);
   }
+  using Reducer = BlockReducer<kType, 1, true>;
   for (int64_t row = 0; row < x.rows; ++row) {
-    // With MX's length as a constant, no loop is left inside the tree.
-    if (length == kLeastRun) {
-      widen_maxima<kType, 1>({{x.row(row)}, blocks, kLeastRun}, blocks, amax_bits);
+    const Stack one{x.row(row)};
+    // With NVFP4's or MX's length as a constant, no loop is left inside the tree.
+    if (length == kShortRun) {
+      widen_maxima(BlockReducer<kType, 1, true, true>(one, blocks, kShortRun), blocks, amax_bits);
+    } else if (length == kLeastRun) {
+      widen_maxima(Reducer(one, blocks, kLeastRun), blocks, amax_bits);
     } else {
-      widen_maxima<kType, 1>({{x.row(row)}, blocks, length}, blocks, amax_bits);
+      widen_maxima(Reducer(one, blocks, length), blocks, amax_bits);
     }
+  }
+}
+
+/// Lowers each of `keys` to its block's least value if `negated`, and else raises it.
+template <DType kType, bool kShort>
+HWY_NOINLINE void widen_one_end(Source x, int64_t blocks, int64_t length, bool negated,
+                                int32_t* keys) {
+  const BlockReducer<kType, 1, false, kShort> reducer({x}, blocks, kShort ? kShortRun : length,
+                                                      negated);
+  // A negative float's key is the complement of its magnitude's bits.
+  const I32 flip = hn::Set(kI32, negated ? -1 : 0);
+  for (int64_t i = 0; i < blocks; i += kFloats) {
+    const auto is_block = hn::FirstN(kI32, std::min(kFloats, blocks - i));
+    const I32 found = hn::IfThenElseZero(is_block, reducer.maxima(i));
+    store(hn::Xor(hn::Max(hn::Xor(load(kI32, keys + i), flip), found), flip), keys + i);
   }
 }
 
 }  // namespace
 
-void widen_block_amax(const Stack& x, int64_t blocks, int64_t length, int32_t* amax_bits) {
+void widen_block_ranges(const Stack& x, int64_t blocks, int64_t length, int32_t* min_keys,
+                        int32_t* max_keys) {
   with_float_dtype(x.first.dtype, [&]<DType kType>() {
-    widen_block_amax_of<kType>(x, blocks, length, amax_bits);
+    if (min_keys == nullptr) return widen_block_amax<kType>(x, blocks, length, max_keys);
+    const auto widen =
+        length == kShortRun ? widen_one_end<kType, true> : widen_one_end<kType, false>;
+    for (int64_t row = 0; row < x.rows; ++row) {
+      widen(x.row(row), blocks, length, /*negated=*/true, min_keys);
+      widen(x.row(row), blocks, length, /*negated=*/false, max_keys);
+    }
   });
 }
 

@@ -152,6 +152,15 @@ HWY_INLINE Block run_values(const std::byte* values, int run_bits, int64_t i) {
   return {first, first, second, second};
 }
 
+/// The same for runs of kShortRun, and a block in the plain order.
+HWY_INLINE Block short_run_values(const std::byte* values, int64_t i) {
+  const auto of_vector = [&](int64_t vector) LOWCAST_INLINE_LAMBDA {
+    const int64_t run = (i >> kShortRunBits) + vector * kFloats / kShortRun;
+    return hn::Set(kF32, load_unaligned<float>(values, run));
+  };
+  return {of_vector(0), of_vector(1), of_vector(2), of_vector(3)};
+}
+
 /// Reads an Operand of 32-bit values. A single value is spread over one block, which is then read
 /// again and again, so that it takes the same instructions as an array and no register.
 template <class T>
@@ -168,8 +177,9 @@ class OperandReader {
 
   /// The values for the block that begins at element `i`.
   HWY_INLINE Block block(int64_t i) const {
-    if (run_bits_ != 0) return run_values(data_, run_bits_, i);
-    return load_block<DType::Float32>(data_, i & index_mask_);
+    if (run_bits_ == 0) return load_block<DType::Float32>(data_, i & index_mask_);
+    return run_bits_ == kShortRunBits ? short_run_values(data_, i)
+                                      : run_values(data_, run_bits_, i);
   }
 
  private:

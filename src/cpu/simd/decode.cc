@@ -17,7 +17,8 @@ namespace {
 /// signed format normal. MX scales nearly always are such.
 bool only_moves_exponents(const Rescaling& rescaling, int64_t n) {
   const Operand<float>& scale = rescaling.scale;
-  const bool has_runs = rescaling.enabled && scale.each != nullptr && scale.run_bits > 0;
+  const bool has_runs =
+      rescaling.enabled && scale.each != nullptr && scale.run_bits > kShortRunBits;
   if (!has_runs || rescaling.divide || rescaling.has_zero_point()) return false;
   // Counted from the least, such powers differ in six bits of the exponent and no others.
   const uint32_t least = bits_of(0x1p-40F);

@@ -17,12 +17,15 @@ namespace lowcast::cpu::HWY_NAMESPACE {
 namespace {
 
 /// How many elements share a scale.
-enum class Sharing : uint8_t { Row, Run, None };
+enum class Sharing : uint8_t { Row, Run, ShortRun, None };
 
 /// Where elements need not line up with operands, bfloat16 widens in half the instructions.
 template <DType kType, Sharing kSharing>
 inline constexpr Order kCheapestOrder =
-    kType == DType::BFloat16 && kSharing != Sharing::None ? Order::Interleaved : Order::Plain;
+    kType == DType::BFloat16 && kSharing != Sharing::None &&
+            (kSharing != Sharing::ShortRun || kBlock / 2 <= kShortRun)
+        ? Order::Interleaved
+        : Order::Plain;
 
 template <DType kType, Order kOrder>
 HWY_INLINE Block load_in_order(const std::byte* row, int64_t i) {
@@ -48,6 +51,7 @@ HWY_NOINLINE Range lean_row(const Row row, const std::byte* other) {
 
   const auto values_for = [&](int64_t i, const std::byte* each, F32 one) LOWCAST_INLINE_LAMBDA {
     if constexpr (kSharing == Sharing::Run) return run_values(each, scales.run_bits, i);
+    if constexpr (kSharing == Sharing::ShortRun) return short_run_values(each, i);
     if constexpr (kSharing == Sharing::None) return load_block<DType::Float32>(each, i);
     return Block{one, one, one, one};
   };
@@ -130,6 +134,8 @@ void encode_runs(Source x, int64_t n, const Scaling& scaling, const float* inver
   const std::byte* other = Source::of(inverses).data;
   if (scaling.scale.run_bits == 0) {
     choose_loop<UnclampedEncoder, Sharing::None>(x.dtype, row, other);
+  } else if (scaling.scale.run_bits == kShortRunBits) {
+    choose_loop<UnclampedEncoder, Sharing::ShortRun>(x.dtype, row, other);
   } else {
     choose_loop<UnclampedEncoder, Sharing::Run>(x.dtype, row, other);
   }

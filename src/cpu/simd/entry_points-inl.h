@@ -22,8 +22,10 @@ kernel::Convert convert;
 kernel::Transpose transpose;
 kernel::FindRange range;
 kernel::WidenRanges widen_ranges;
-kernel::WidenBlockAmax widen_block_amax;
+kernel::WidenBlockRanges widen_block_ranges;
 kernel::PowerScales power_scales;
+kernel::Nvfp4Scales nvfp4_scales;
+kernel::AddBlockErrors add_block_errors;
 kernel::Epilogue epilogue;
 kernel::AddSquaredError add_squared_error;
 kernel::QuantizationLoss quantization_loss;
@@ -31,6 +33,9 @@ kernel::Sweep sweep;
 kernel::SumPatches sum_patches;
 kernel::SumRuns sum_runs;
 kernel::MeanWindows mean_windows;
+kernel::SumSquares sum_squares;
+kernel::Normalize normalize;
+kernel::ApplyGate gate;
 
 }  // namespace lowcast::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -16,9 +16,19 @@
 #include "task/range.h"
 #include "task/sweep.h"
 
+namespace lowcast {
+struct Nvfp4Rule;
+struct RangeRule;
+struct SquareSums;
+}  // namespace lowcast
+
 namespace lowcast::cpu {
 
-/// The fewest elements that one value of an Operand serves, if it serves several.
+/// The fewest elements that one value of an Operand serves, if it serves several. Such runs have
+/// loops of their own, since a vector of bytes or of 16-bit floats may span several.
+inline constexpr int kShortRunBits = 4;
+inline constexpr int64_t kShortRun = 1 << kShortRunBits;
+/// The fewest elements in any other run.
 inline constexpr int64_t kLeastRun = 32;
 inline constexpr int64_t kLongestRun = 512;
 
@@ -27,8 +37,8 @@ template <class T>
 struct Operand {
   T value{};
   const std::byte* each = nullptr;
-  /// Each value of the array serves 2^run_bits elements: one, or kLeastRun to kLongestRun. In the
-  /// second case the row's length is a multiple of kLeastRun.
+  /// Each value of the array serves 2^run_bits elements: one, or kShortRun to kLongestRun. The
+  /// row's length is a multiple of a run, or of kLeastRun.
   int run_bits = 0;
 
   static Operand per_element(const T* values) {
@@ -151,6 +161,8 @@ inline constexpr int64_t kBandPitch = kMostTransposedBytes + 64;
 inline constexpr int64_t kMostBandRows = 256;
 inline constexpr int64_t kBandBytes = kMostBandRows * kBandPitch;
 
+struct GateRow;
+struct NormRow;
 struct SweepTile;
 
 namespace kernel {
@@ -186,13 +198,28 @@ using FindRange = Range(Source x, int64_t n, bool magnitudes);
 using WidenRanges = void(const Stack& x, int64_t n, bool magnitudes, Source ahead,
                          int32_t* min_keys, int32_t* max_keys);
 
-/// Raises each of `amax_bits` to its block's greatest magnitude. `length` is a multiple of
-/// kLeastRun.
-using WidenBlockAmax = void(const Stack& x, int64_t blocks, int64_t length, int32_t* amax_bits);
+/// Widens a range that holds 0 by each block. Without `min_keys`, `max_keys` get the greatest
+/// magnitudes. `length` is a multiple of kLeastRun, or kShortRun with an even number of blocks.
+using WidenBlockRanges = void(const Stack& x, int64_t blocks, int64_t length, int32_t* min_keys,
+                              int32_t* max_keys);
 using PowerScales = void(const int32_t* amax_bits, int64_t n, const PowerRule& rule,
                          float* multipliers, std::byte* codes);
+/// With `searched`, the blocks' values as float32, the scales are searched for.
+using Nvfp4Scales = void(const int32_t* amax_bits, int64_t n, const Nvfp4Rule& rule,
+                         const std::byte* searched, float* divisors, float* inverses,
+                         std::byte* codes);
+/// Adds to each block's error the squared steps by which its part of a row misses its codes.
+using AddBlockErrors = void(Source x, int64_t n, int64_t length, const RangeRule& rule,
+                            const float* scales, const float* zero_points, float* errors);
 
 using Epilogue = void(Source product, int64_t n, const EpilogueRow& row, bool stream, Sink out);
+
+/// The squares of x + residual, which is also stored in `sum` if that is present.
+using SumSquares = SquareSums(const NormRow& row, int64_t n, bool stream, Sink sum);
+// These two write Float32 or the input's type. For Float32, they return the range from 0 to the
+// greatest magnitude.
+using Normalize = Range(const NormRow& row, int64_t n, bool stream, Sink out);
+using ApplyGate = Range(const GateRow& row, int64_t n, bool stream, Sink out);
 
 /// `x` is float32.
 using AddSquaredError = void(const std::byte* x, const float* values, int64_t n,
@@ -232,8 +259,10 @@ struct Kernels {
   kernel::Transpose* transpose;
   kernel::FindRange* range;
   kernel::WidenRanges* widen_ranges;
-  kernel::WidenBlockAmax* widen_block_amax;
+  kernel::WidenBlockRanges* widen_block_ranges;
   kernel::PowerScales* power_scales;
+  kernel::Nvfp4Scales* nvfp4_scales;
+  kernel::AddBlockErrors* add_block_errors;
   kernel::Epilogue* epilogue;
   kernel::AddSquaredError* add_squared_error;
   kernel::QuantizationLoss* quantization_loss;
@@ -241,6 +270,9 @@ struct Kernels {
   kernel::SumPatches* sum_patches;
   kernel::SumRuns* sum_runs;
   kernel::MeanWindows* mean_windows;
+  kernel::SumSquares* sum_squares;
+  kernel::Normalize* normalize;
+  kernel::ApplyGate* gate;
 };
 
 /// The kernels of each instruction set that this CPU has, best first.
@@ -252,9 +284,8 @@ void finish_streaming();
 /// `x` itself if it is float32, or else its values in `buffer`.
 inline Source as_float32(const Kernels& kernels, Source x, int64_t n, float* buffer) {
   if (x.dtype == DType::Float32) return x;
-  if (x.dtype == DType::Float8E8M0) {
-    kernels.decode(x.data, n, row_of(Format::Float8E8M0FNU), {}, /*stream=*/false,
-                   Sink::of(buffer));
+  if (const FormatRow* format = scale_format(x.dtype)) {
+    kernels.decode(x.data, n, *format, {}, /*stream=*/false, Sink::of(buffer));
   } else {
     kernels.convert(x, n, {}, /*stream=*/false, Sink::of(buffer));
   }

@@ -22,14 +22,19 @@ HWY_INLINE V keys_of(V bits) {
   return hn::Xor(bits, hn::And(hn::BroadcastSignBit(bits), magnitude_mask));
 }
 
-template <DType kType, bool kMagnitudes>
-HWY_INLINE auto load_keys(const std::byte* row, int64_t i) {
+template <DType kType>
+HWY_INLINE auto load_bits(const std::byte* row, int64_t i) {
   const std::byte* from = row + i * size_of(kType);
   if constexpr (kType == DType::Float64) {
-    return keys_of<kMagnitudes>(as_bits(load_floats<kType>(kF32, from)));
+    return as_bits(load_floats<kType>(kF32, from));
   } else {
-    return keys_of<kMagnitudes>(load(KeyTag<kType>(), from));
+    return load(KeyTag<kType>(), from);
   }
+}
+
+template <DType kType, bool kMagnitudes>
+HWY_INLINE auto load_keys(const std::byte* row, int64_t i) {
+  return keys_of<kMagnitudes>(load_bits<kType>(row, i));
 }
 
 /// The order key of the same value as a float32.

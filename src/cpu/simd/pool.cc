@@ -15,7 +15,7 @@ namespace {
 /// How many bytes ahead to fetch data that is read in order.
 constexpr int64_t kAhead = 4096;
 
-constexpr int64_t kShortRun = 64;
+constexpr int64_t kShortRow = 64;
 
 template <class Body>
 HWY_INLINE void with_pool_dtype(DType dtype, Body body) {
@@ -84,11 +84,11 @@ HWY_NOINLINE void sum_patches_of(const std::byte* x, const Patch patch, int64_t 
       pixels[count++] = x + (row * patch.row_stride + column * patch.column_stride) * kSize;
     }
   }
-  const int64_t per_sweep = n * kSize < 1024 ? count : 4;
+  const int64_t per_sweep = n * kSize < 256 ? count : 4;
   for (int64_t first = 0; first < count; first += per_sweep) {
     const bool is_last = first + per_sweep >= count;
-    const int64_t next = is_last ? std::max<int64_t>(x + ahead * kSize - pixels[first], 2048)
-                                 : pixels[first + per_sweep] - pixels[first];
+    const std::byte* following = is_last ? x + ahead * kSize : pixels[first + per_sweep];
+    const int64_t next = std::max<int64_t>(following - pixels[first], kAhead / 2);
     add_sweep<kType>({{&pixels[first], static_cast<size_t>(std::min(per_sweep, count - first))},
                       next,
                       first > 0,
@@ -107,7 +107,7 @@ template <DType kType>
 HWY_INLINE F32 lane_sums(const std::byte* x, const Patch& patch, const std::byte* end) {
   constexpr int64_t kSize = size_of(kType);
   const auto in_tail = hn::FirstN(kF32, patch.columns % kFloats);
-  const bool has_blocks = patch.columns >= kShortRun;
+  const bool has_blocks = patch.columns >= kShortRow;
   F32 sum = hn::Zero(kF32);
   for (int64_t row = 0; row < patch.rows; ++row) {
     const std::byte* from = x + row * patch.row_stride * kSize;
@@ -129,7 +129,7 @@ HWY_INLINE F32 lane_sums(const std::byte* x, const Patch& patch, const std::byte
   return sum;
 }
 
-/// `lane_sums` of a vector's worth of runs shorter than kShortRun, with no loop for each.
+/// `lane_sums` of a vector's worth of runs shorter than kShortRow, with no loop for each.
 template <DType kType>
 HWY_INLINE void short_lane_sums(const std::byte* x, int64_t length, int64_t stride, F32* sums) {
   constexpr int64_t kSize = size_of(kType);
@@ -161,7 +161,7 @@ HWY_NOINLINE void sum_runs_of(const std::byte* x, const Patch patch, int64_t n, 
     const int64_t count = n - first >= kFloats ? kFloats : 1;
     F32 sums[kFloats];
     const std::byte* from = x + first * stride * size_of(kType);
-    const bool are_short = patch.rows == 1 && patch.columns < kShortRun;
+    const bool are_short = patch.rows == 1 && patch.columns < kShortRow;
     if (count > 1 && are_short && (count * stride + kBlock) * size_of(kType) <= end - from) {
       short_lane_sums<kType>(from, patch.columns, stride, sums);
     } else {

@@ -6,7 +6,7 @@
 
 #if LOWCAST_IS_SIMD_TARGET
 
-#include "cpu/simd/vectors-inl.h"
+#include "cpu/simd/grid-inl.h"
 #include "cpu/sweep_tile.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -14,34 +14,6 @@ namespace lowcast::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kVectors = SweepTile::kRows / kFloats;
-
-/// Rounds to a format's values by adding and taking away a bias whose last bit is worth one step.
-/// An integer format is a float whose values are all denormal.
-class Grid {
- public:
-  HWY_INLINE explicit Grid(const FormatRow& format)
-      : least_(hn::Set(kF32, static_cast<float>(format.min))),
-        greatest_(hn::Set(kF32, static_cast<float>(format.max))) {
-    const bool is_integer = format.family == Family::Integer;
-    const int mantissa_bits = is_integer ? format.bits : format.minifloat.mantissa_bits;
-    least_normal_ =
-        hn::Set(kF32, power_of_two(is_integer ? format.bits : 1 - format.minifloat.bias));
-    spread_ = hn::Set(kF32, kRoundingBias * power_of_two(-mantissa_bits));
-  }
-
-  HWY_INLINE F32 nearest(F32 x) const {
-    x = hn::Min(hn::IfThenElse(hn::Gt(x, least_), x, least_), greatest_);
-    const F32 binade = hn::Max(hn::And(x, hn::Set(kF32, kInf)), least_normal_);
-    const F32 bias = hn::Mul(binade, spread_);
-    return hn::Sub(hn::Add(x, bias), bias);
-  }
-
- private:
-  F32 least_;
-  F32 greatest_;
-  F32 least_normal_;
-  F32 spread_;
-};
 
 HWY_INLINE F32 get(const SweepTile::Column& column, int64_t vector) {
   return hn::Load(kF32, column.data() + vector * kFloats);
@@ -75,9 +47,11 @@ void sweep(const SweepTask& task, SweepTile& tile) {
     for (int64_t v = 0; v < kVectors; ++v) {
       const F32 weight = get(tile.weight[j], v);
       const F32 scale = get(tile.scale[task.is_search ? 0 : j], v);
+      const F32 zero_point =
+          task.zero_point ? get(tile.zero_point[task.is_search ? 0 : j], v) : hn::Zero(kF32);
       const F32 target = hn::Add(weight, hn::Mul(sums[v], inverse));
-      const F32 code =
-          hn::IfThenElseZero(hn::Gt(scale, hn::Zero(kF32)), grid.nearest(hn::Div(target, scale)));
+      const F32 code = hn::IfThenElseZero(hn::Gt(scale, hn::Zero(kF32)),
+                                          grid.nearest(hn::Div(target, scale), zero_point));
       const F32 value = hn::Mul(code, scale);
       const F32 miss = hn::Mul(hn::Sub(target, value), hn::Set(kF32, pivot));
       put(hn::Sub(weight, value), tile.errors[j], v);

@@ -21,8 +21,10 @@ constexpr Kernels kKernels{
     .transpose = transpose,
     .range = range,
     .widen_ranges = widen_ranges,
-    .widen_block_amax = widen_block_amax,
+    .widen_block_ranges = widen_block_ranges,
     .power_scales = power_scales,
+    .nvfp4_scales = nvfp4_scales,
+    .add_block_errors = add_block_errors,
     .epilogue = epilogue,
     .add_squared_error = add_squared_error,
     .quantization_loss = quantization_loss,
@@ -30,6 +32,9 @@ constexpr Kernels kKernels{
     .sum_patches = sum_patches,
     .sum_runs = sum_runs,
     .mean_windows = mean_windows,
+    .sum_squares = sum_squares,
+    .normalize = normalize,
+    .gate = gate,
 };
 #endif
 

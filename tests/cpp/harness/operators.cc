@@ -7,6 +7,8 @@
 
 #include "harness/closeness.h"
 #include "harness/data.h"
+#include "harness/fused.h"
+#include "harness/products.h"
 
 namespace lowcast::test {
 namespace {
@@ -30,14 +32,27 @@ std::string words_for(const Scales& scales) {
 std::vector<Array> followed_by(std::vector<Array> inputs, const Scales& scales) {
   inputs.push_back(scales.scale);
   if (scales.zero_point) inputs.push_back(*scales.zero_point);
+  if (scales.global_scale) inputs.push_back(*scales.global_scale);
   return inputs;
 }
 
 /// `scales`, with the tensors that `followed_by` listed for it.
 Quantization placed(const Scales& scales, Inputs tensors) {
   Quantization quantization{scales.format, tensors[0], {}, scales.granularity};
-  if (tensors.size() > 1) quantization.zero_point = tensors[1];
+  if (scales.zero_point) quantization.zero_point = tensors[1];
+  if (scales.global_scale) quantization.global_scale = tensors.back();
   return quantization;
+}
+
+std::vector<Array> panel_inputs(const Panel& panel, const Array& scale,
+                                const std::optional<Array>& zero_points) {
+  std::vector<Array> inputs{panel.weight, panel.carried, panel.factor, scale};
+  if (zero_points) inputs.push_back(*zero_points);
+  return inputs;
+}
+
+std::optional<TensorView> panel_zero_points(Inputs in) {
+  return in.size() > 4 ? std::optional(in[4]) : std::nullopt;
 }
 
 std::vector<Array> followed_by(std::vector<Array> inputs, const Shift& shift) {
@@ -68,6 +83,7 @@ Dims scale_shape(const Dims& shape, const Granularity& granularity) {
 Quantization Scales::view() const {
   Quantization quantization{format, scale.view(), {}, granularity};
   if (zero_point) quantization.zero_point = zero_point->view();
+  if (global_scale) quantization.global_scale = global_scale->view();
   return quantization;
 }
 
@@ -250,14 +266,19 @@ Operation pool_backward_of(const Array& grad_output, PoolSize input_size) {
 
 Operation block_quant_of(const Array& x, const BlockQuantOptions& options) {
   const QuantizedSpec spec = block_quant_spec(x.spec(), options);
-  return {"block_quant",
-          words(name(options.format), "block", options.block_rows, options.block_columns, "scales",
-                name(options.scale_dtype)),
-          {x},
-          {spec.codes, spec.scale},
-          [=](const Context& context, Inputs in, Outputs out) {
-            block_quant(context, in[0], options, {out[0], out[1]});
-          }};
+  std::vector<TensorSpec> outputs{spec.codes, spec.scale};
+  if (spec.zero_point) outputs.push_back(*spec.zero_point);
+  return {
+      "block_quant",
+      words(name(options.format), "block", options.block_rows, options.block_columns, "scales",
+            name(options.scale_dtype), "symmetric", options.symmetric, "search", options.search),
+      {x},
+      outputs,
+      [=](const Context& context, Inputs in, Outputs out) {
+        MutableQuantizedView result{out[0], out[1]};
+        if (out.size() > 2) result.zero_point = out[2];
+        block_quant(context, in[0], options, result);
+      }};
 }
 
 Operation mx_quant_of(const Array& x, const MxQuantOptions& options) {
@@ -269,6 +290,17 @@ Operation mx_quant_of(const Array& x, const MxQuantOptions& options) {
           {spec.codes, spec.scale},
           [=](const Context& context, Inputs in, Outputs out) {
             mx_quant(context, in[0], options, {out[0], out[1]});
+          }};
+}
+
+Operation nvfp4_quant_of(const Array& x, const Nvfp4QuantOptions& options) {
+  const QuantizedSpec spec = nvfp4_quant_spec(x.spec(), options);
+  return {"nvfp4_quant",
+          words("global_scale", options.global_scale.value_or(0), "search", options.search),
+          {x},
+          {spec.codes, spec.scale, spec.global_scale.value_or(TensorSpec{})},
+          [=](const Context& context, Inputs in, Outputs out) {
+            nvfp4_quant(context, in[0], options, {out[0], out[1], {}, out[2]});
           }};
 }
 
@@ -329,23 +361,27 @@ Panel panel_for(const Array& weight, Format format) {
   return {weight, bell(DType::Float32, weight.shape(), 0.1, /*seed=*/5), factor, format};
 }
 
-Operation gptq_search_of(const Panel& panel, const Array& candidates) {
+Operation gptq_search_of(const Panel& panel, const Array& candidates,
+                         const std::optional<Array>& zero_points) {
   return {"gptq_search",
           words(name(panel.format)),
-          {panel.weight, panel.carried, panel.factor, candidates},
+          panel_inputs(panel, candidates, zero_points),
           {gptq_search_spec(candidates.spec())},
           [format = panel.format](const Context& context, Inputs in, Outputs out) {
-            gptq_search(context, {in[0], in[1], in[2], format}, in[3], out[0]);
+            gptq_search(context, {in[0], in[1], in[2], format}, in[3], out[0],
+                        panel_zero_points(in));
           }};
 }
 
-Operation gptq_sweep_of(const Panel& panel, const Array& scale) {
+Operation gptq_sweep_of(const Panel& panel, const Array& scale,
+                        const std::optional<Array>& zero_points) {
   return {"gptq_sweep",
           words(name(panel.format)),
-          {panel.weight, panel.carried, panel.factor, scale},
+          panel_inputs(panel, scale, zero_points),
           {gptq_sweep_spec(panel.weight.spec())},
           [format = panel.format](const Context& context, Inputs in, Outputs out) {
-            gptq_sweep(context, {in[0], in[1], in[2], format}, in[3], out[0]);
+            gptq_sweep(context, {in[0], in[1], in[2], format}, in[3], out[0],
+                       panel_zero_points(in));
           }};
 }
 
@@ -353,8 +389,14 @@ std::vector<Operation> one_of_each(const Array& x) {
   const Dims shape{48, x.shape().back()};
   const Array weight = x.dtype() == DType::Float32 ? x.resized(shape) : bell(DType::Float32, shape);
   std::vector<Operation> operations = one_of_each_for_a_gpu(x);
+  std::ranges::move(products_of(x), std::back_inserter(operations));
+  std::ranges::move(fused_of(x), std::back_inserter(operations));
   operations.push_back(gptq_search_of(panel_for(weight, Format::Int4),
-                                      uniform(DType::Float32, {2, shape[1]}, 0.1, 0.5)));
+                                      uniform(DType::Float32, {2, shape[1]}, 0.1, 0.5),
+                                      whole_numbers(DType::Float32, {2, shape[1]}, -8, 7)));
+  operations.push_back(nvfp4_quant_of(x));
+  operations.push_back(
+      block_quant_of(x, {.format = Format::Int4, .block_columns = 32, .symmetric = false}));
   operations.push_back(gptq_sweep_of(panel_for(weight, Format::Float8E4M3FN),
                                      uniform(DType::Float32, shape, 0.01, 0.5)));
   return operations;
@@ -365,6 +407,9 @@ std::vector<Operation> one_of_each_for_a_gpu(const Array& x) {
   const Array codes = random_codes(Format::Int8, {4099}).resized(shape).in(x.spec().layout);
   const Scales channels = scales_for(Format::Int8, shape, Granularity::per_channel(1));
   const Scales blocks = scales_for(Format::Float8E4M3FN, shape, Granularity::per_block({2, 32}));
+  Scales two_levels = scales_for(Format::Int8, shape, Granularity::per_block({16}));
+  two_levels.scale = whole_numbers(DType::Float8E4M3, two_levels.scale.shape(), 1, 0x7E);
+  two_levels.global_scale = floats({0.3});
   const Array smooth = uniform(DType::Float32, {2, shape.back()}, 0.5, 2);
   const auto images = static_cast<double>(shape[0]);
   const auto rows = static_cast<double>(shape[0] * shape[1] * shape[2]);
@@ -376,6 +421,7 @@ std::vector<Operation> one_of_each_for_a_gpu(const Array& x) {
       quantize_of(x, channels),
       quantize_of(x, blocks),
       dequantize_of(codes, channels, DType::Float16),
+      dequantize_of(codes, two_levels),
       squared_error_of(x, codes, channels),
       dynamic_quant_of(x, {}),
       dynamic_quant_of(x, {.format = Format::Int4}, smooth, int32s({1, rows})),

@@ -16,6 +16,7 @@ struct Scales {
   Array scale;
   std::optional<Array> zero_point{};
   Granularity granularity{};
+  std::optional<Array> global_scale{};
 
   Quantization view() const;
 };
@@ -48,9 +49,10 @@ Operation pool_of(const Array& x, PoolSize size);
 Operation pool_of(const Array& codes, const Scales& scales, PoolSize size);
 Operation pool_backward_of(const Array& grad_output, PoolSize input_size);
 
-/// Their outputs are the codes and the scale.
+/// Their outputs are the codes, the scale, and the zero point or global scale if there is one.
 Operation block_quant_of(const Array& x, const BlockQuantOptions& options = {});
 Operation mx_quant_of(const Array& x, const MxQuantOptions& options = {});
+Operation nvfp4_quant_of(const Array& x, const Nvfp4QuantOptions& options = {});
 
 /// A ScaleShift that owns its tensors.
 struct Shift {
@@ -85,8 +87,10 @@ struct Panel {
 /// With random sums and a random factor.
 Panel panel_for(const Array& weight, Format format);
 
-Operation gptq_search_of(const Panel& panel, const Array& candidates);
-Operation gptq_sweep_of(const Panel& panel, const Array& scale);
+Operation gptq_search_of(const Panel& panel, const Array& candidates,
+                         const std::optional<Array>& zero_points = {});
+Operation gptq_sweep_of(const Panel& panel, const Array& scale,
+                        const std::optional<Array>& zero_points = {});
 
 /// Every operator, in each of its modes, on a tensor of rank 4 whose last axis is even.
 std::vector<Operation> one_of_each(const Array& x);

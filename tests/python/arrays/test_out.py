@@ -13,7 +13,7 @@ FILLER = 0x11
 PLACEMENTS = {
     "contiguous": np.copy,
     "odd address": lambda a: at_byte_offset(a, 1),
-    "reversed": lambda a: np.flip(np.flip(a).copy()),
+    "reversed": lambda a: np.flip(np.flip(a).copy()) if a.ndim else a.copy(),
     "fortran": lambda a: a.copy(order="F"),
     "channels-last": lambda a: channels_last(a) if a.ndim >= 3 else a.copy(),
 }
@@ -39,9 +39,9 @@ def in_the_form_of(result, arrays):
     if not isinstance(result, lowcast.QuantizedTensor):
         return tuple(arrays) if isinstance(result, tuple) else arrays[0]
     block = result.block if result.qscheme == "per_block_affine" else None
-    return lowcast.QuantizedTensor(
-        arrays[0], result.format, *arrays[1:], axis=result.axis, block=block
-    )
+    names = [n for n in ("scale", "zero_point", "global_scale") if getattr(result, n) is not None]
+    parts = dict(zip(names, arrays[1:], strict=True))
+    return lowcast.QuantizedTensor(arrays[0], result.format, **parts, axis=result.axis, block=block)
 
 
 def assert_refused(name, arrays, error, match):
@@ -162,6 +162,8 @@ def test_another_kind_of_object_is_refused(name, out):
 def test_overlap_with_x_is_refused(name):
     result = WITH_OUT[name](X)
     for part, array in enumerate(arrays_of(result)):
+        if array.ndim == 0:
+            continue  # A QuantizedTensor cannot be made with a global scale of 0.
         x = np.zeros_like(X)
         arrays = blanks_for(result)
         arrays[part] = np.ndarray(array.shape, array.dtype, x, x.nbytes - array.nbytes)

@@ -20,15 +20,41 @@ REQUIRED = inspect.Parameter.empty
 QUANTIZED = [*inspect.signature(lowcast.QuantizedTensor).parameters.values()]
 NUMPY_ONLY = ("out", "stream")
 # The first only allocates. The second drives NumPy's BLAS, and is no step of a model.
-NOT_IN_TORCH = ("empty_quantized", "gptq_quant")
+# The third takes a number.
+NOT_IN_TORCH = ("empty_quantized", "gptq_quant", "nvfp4_global_scale")
+# It is a step of no graph.
+NO_OPERATOR = ("pack",)
+# They serve PackedWeight.rows and a loaded model's float layers.
+ONLY_REGISTERED = ("half_linear", "weight_rows")
 
 X = randn(4, 64)
+WEIGHT = lt.pack(lowcast.mx_quant(X.cos(), "float4_e2m1fn"))
 CODES = (X * 40).char()
 HISTOGRAM = {"data_min": X.min(), "data_max": X.max(), "cumsum": torch.histc(X, 8).cumsum(0)}
 GRANULARITIES = [
     {"zero_point": 3},
     {"scale": ramp(4, X), "axis": 0},
     {"scale": ramp(8, X).view(4, 2), "block": 32},
+    {"global_scale": 0.5},
+]
+NORMS = [
+    {"weight": ramp(64, X)},
+    {"bias": ramp(64, X)},
+    {"residual": X.cos()},
+    {"eps": 0.5},
+    {"return_rstd": True},
+]
+GATES = [{"gate": "right"}, {"gate": "even"}, {"alpha": 1.7}, {"limit": 0.5}, {"up_bias": 1.0}]
+ROW_QUANTIZERS = [
+    {"format": "int4"},
+    {"format": E4M3, "mode": "mx"},
+    {"x": X.bfloat16(), "round_first": True},
+    {"smooth_scales": 3},
+    {"mode": "static", "scale": 9},
+    {"mode": "static", "scale": 9, "offset": 3},
+    {"mode": "static", "scale": 9, "divide": True},
+    {"format": "float4_e2m1fn", "mode": "mx", "x": X * 1.9, "scale_rule": "ceil"},
+    {"format": "float4_e2m1fn", "mode": "mx", "rounding": "floor"},
 ]
 # Each operator's required arguments, then changes to them. A change's last option is the one tried.
 EXAMPLES = {
@@ -62,7 +88,10 @@ EXAMPLES = {
         {"scale_dtype": torch.bfloat16},
         {"dst_type_max": 15.0},
         {"max_scale": 1e-5},
+        {"format": "int4", "symmetric": False},
+        {"format": "int4", "search": True},
     ),
+    "nvfp4_quant": ({"x": X}, {"global_scale": 0.01}, {"search": True}),
     "mx_quant": (
         {"x": X, "format": E4M3},
         {"axis": 0},
@@ -87,6 +116,35 @@ EXAMPLES = {
         {"codes": CODES, "format": "int8", "scale": ramp(64, X)},
         {"offset": 2},
         {"dtype": torch.bfloat16},
+    ),
+    "rms_norm": ({"x": X}, *NORMS),
+    "rms_norm_quant": (
+        {"x": X},
+        *NORMS,
+        *ROW_QUANTIZERS,
+        {"smooth_scales": ramp(128, X).view(2, 64), "group_index": [1, 4]},
+    ),
+    "swiglu": ({"x": X}, *GATES),
+    "swiglu_quant": (
+        {"x": X},
+        *GATES,
+        *ROW_QUANTIZERS,
+        {"smooth_scales": ramp(64, X).view(2, 32), "group_index": [1, 4]},
+        {"x": CODES.int(), "weight_scale": ramp(64, X)},
+        {"x": CODES.int(), "weight_scale": 0.1, "bias": CODES[0].int()},
+        {"x": CODES.int(), "weight_scale": 0.1, "token_scale": ramp(4, X)},
+    ),
+    "linear": (
+        {"x": X, "weight": WEIGHT},
+        {"bias": ramp(4, X)},
+        {"activations": "int8-blocks"},
+        {"x": CODES, "token_scale": ramp(4, X)},
+        {"x": CODES, "token_scale": ramp(4, X), "dtype": torch.float16},
+    ),
+    "grouped_linear": (
+        {"x": X, "weights": [WEIGHT, WEIGHT], "group_index": [1, 4]},
+        {"bias": ramp(8, X).view(2, 4)},
+        {"activations": "int8"},
     ),
     "int_mm": ({"a": CODES, "b": CODES.T},),
     "matmul_epilogue": (
@@ -128,6 +186,7 @@ def functions_of(module, *homes):
         name: member
         for name, member in members.items()
         if inspect.isfunction(member) and member.__module__.startswith(homes)
+        if name not in NO_OPERATOR
     }
 
 
@@ -138,7 +197,8 @@ def numpy_operators():
 
 
 def torch_operators():
-    return functions_of(lt, "lowcast.torch._operators", "lowcast.torch._int_mm")
+    homes = ("_operators", "_fused", "_int_mm", "_products")
+    return functions_of(lt, *(f"lowcast.torch.{home}" for home in homes))
 
 
 def registered_operators():
@@ -162,6 +222,8 @@ def arguments_of(function):
                 default = str(default).removeprefix("torch.")
             if each.name not in NUMPY_ONLY:
                 arguments.append((each.name, default))
+    if function.__name__ == "dequantize":  # In torch, dtype comes before q's last field.
+        arguments.sort(key=lambda argument: argument[0] == "global_scale")
     return arguments
 
 
@@ -169,6 +231,15 @@ def as_in_a_schema(default):
     if default in ("float32", math.inf):
         return None
     return list(default) if isinstance(default, tuple) else default
+
+
+def with_packed_bytes(arguments):
+    """A schema has a packed weight's bytes and its number of rows in place of it."""
+    for key, default in arguments:
+        if key in ("weight", "weights") and default is REQUIRED:
+            yield from [("packed", REQUIRED), ("out_features", REQUIRED)]
+        else:
+            yield key, default
 
 
 def disagreements():
@@ -179,13 +250,14 @@ def disagreements():
         "torch.ops.lowcast": registered,
         "the fakes": fakes(),
     }
-    for name in sorted(set().union(*front_ends.values())):
+    for name in sorted(set().union(*front_ends.values()) - {*ONLY_REGISTERED}):
         if lacking := [title for title, names in front_ends.items() if name not in names]:
             yield f"{name} is missing from {' and '.join(lacking)}"
             continue
         expected = arguments_of(on_numpy[name])
         if (actual := arguments_of(on_torch[name])) != expected:
             yield f"{name} takes {expected} in lowcast, but {actual} in lowcast.torch"
+        expected = [*with_packed_bytes(expected)]
         schema = [
             (each.name, each.default_value if each.has_default_value() else REQUIRED)
             for each in registered[name]._schema.arguments
@@ -250,6 +322,10 @@ def from_numpy(name, arguments):
             each.name: arguments.pop(each.name) for each in QUANTIZED if each.name in arguments
         }
         arguments["q"] = lowcast.QuantizedTensor(**fields)
+    if isinstance(arguments.get("weight"), lt.PackedWeight):
+        arguments["weight"] = lowcast.pack(arguments["weight"].unpack())
+    if "weights" in arguments:
+        arguments["weights"] = [lowcast.pack(each.unpack()) for each in arguments["weights"]]
     result = function(**arguments)
     if name == "quantize":  # torch does not hand back the scales that it was given.
         result = result.codes
@@ -271,6 +347,6 @@ def test_every_option_reaches_the_core_and_gives_the_same_bytes(name):
             option, _ = arguments.popitem()
             try:
                 without = getattr(lt, name)(**arguments)
-            except ValueError:
+            except (TypeError, ValueError):
                 continue  # The other arguments need it.
             assert bytes_of(without) != bytes_of(result), f"{option} changes nothing"

@@ -1,5 +1,6 @@
 """gptq_quant against the plain column-by-column loop, and on the inputs that trouble GPTQ."""
 
+import functools
 import tracemalloc
 
 import ml_dtypes
@@ -23,6 +24,22 @@ SEARCHED = [
 ]
 GRIDS = [*SEARCHED, ("int8", (1, 4096), False), (E4M3, (16, 128), False), (E4M3, (1, 32), True)]
 every_grid = pytest.mark.parametrize("grid", GRIDS, ids=str)
+NVFP4 = {"format": E2M1, "scale_dtype": E4M3}
+# gptq_quant's options, and the plain rounding to the same grid.
+WITH_MORE_THAN_A_SCALE = {
+    "nvfp4": ({**NVFP4, "block": 16}, lowcast.nvfp4_quant),
+    "nvfp4 under a given scale": (
+        {**NVFP4, "block": 16, "global_scale": 0.003},
+        functools.partial(lowcast.nvfp4_quant, global_scale=0.003),
+    ),
+    **{
+        f"{format} {block}": (
+            options := {"format": format, "block": block, "symmetric": False},
+            functools.partial(lowcast.block_quant, **options),
+        )
+        for format, block in [("int4", 64), ("int4", (5, 32)), ("int4", 4096), ("int8", 4096)]
+    },
+}
 COLUMNS = 352  # Three panels, the last of them partial.
 
 
@@ -66,14 +83,18 @@ def bytes_of(q):
     return q.codes.tobytes(), q.scale.tobytes()
 
 
-def steps_of(q):
+def per_weight(q, parts):
     rows, columns = map(np.arange, q.shape)
-    return torch.tensor(q.scale.astype(np.float64)[rows // q.block[0]][:, columns // q.block[1]])
+    return torch.tensor(parts.astype(np.float64)[rows // q.block[0]][:, columns // q.block[1]])
 
 
-def rounded(x, format):
+def steps_of(q):
+    return per_weight(q, q.scale) * float(q.global_scale or 1)
+
+
+def rounded(x, format, zero_point):
     info = lowcast.format_info(format)
-    x = x.clamp(info.min, info.max)
+    x = x.clamp(info.min - zero_point, info.max - zero_point)
     if format.startswith("int"):
         return x.round()
     return torch.tensor(x.numpy().astype(getattr(ml_dtypes, format)).astype(np.float64))
@@ -81,7 +102,7 @@ def rounded(x, format):
 
 def order_for(grid, hessian):
     sizes = torch.tensor(hessian).diagonal()
-    width = grid[1][1] if grid in SEARCHED else len(sizes)
+    width = grid[1][1] if grid in SEARCHED or grid[0] in ("int4", E2M1) else len(sizes)
     groups = sorted(torch.arange(len(sizes)).split(width), key=lambda each: -sizes[each].mean())
     return torch.cat([each[sizes[each].argsort(descending=True)] for each in groups])
 
@@ -91,15 +112,18 @@ def by_the_plain_loop(q, weight, hessian, grid, passes):
     order = order_for(grid, hessian)
     h = torch.tensor(damped(hessian, 0.03))[order][:, order]
     original, steps = torch.tensor(weight).double()[:, order], steps_of(q)[:, order]
+    zeros = per_weight(q, np.zeros(q.scale.shape) if q.zero_point is None else q.zero_point)[
+        :, order
+    ]
     u = torch.linalg.cholesky(torch.linalg.inv(h), upper=True)
     w, codes = original.clone(), torch.empty_like(original)
     for j in range(len(h)):
-        codes[:, j] = rounded(w[:, j] / steps[:, j], q.format)
+        codes[:, j] = rounded(w[:, j] / steps[:, j], q.format, zeros[:, j])
         w[:, j:] -= torch.outer((w[:, j] - codes[:, j] * steps[:, j]) / u[j, j], u[j, j:])
     for j in [*range(len(h))] * passes:
         move = (original - codes * steps) @ h[:, j] / h[j, j]
-        codes[:, j] = rounded(codes[:, j] + move / steps[:, j], q.format)
-    return codes[:, order.argsort()].numpy()
+        codes[:, j] = rounded(codes[:, j] + move / steps[:, j], q.format, zeros[:, j])
+    return (codes + zeros)[:, order.argsort()].numpy()
 
 
 @every_grid
@@ -119,6 +143,33 @@ def test_it_has_nearests_layout_and_far_less_error_on_other_tokens(grid):
     other = hessian_of(seed=7)
     assert loss(q, W, other) < 0.6 * loss(plain, W, other)
     assert (q.scale.tobytes() != plain.scale.tobytes()) == (grid in SEARCHED)
+
+
+@pytest.mark.parametrize("name", WITH_MORE_THAN_A_SCALE)
+def test_nvfp4_and_zero_points_follow_the_plain_loop_and_beat_nearest(name):
+    options, round_plainly = WITH_MORE_THAN_A_SCALE[name]
+    weight = W + 1
+    q, plain = lowcast.gptq_quant(weight, H, **options), round_plainly(weight)
+    assert repr(q) == repr(plain) and q.scale.dtype == plain.scale.dtype
+    expected = by_the_plain_loop(q, weight, H, (q.format, q.block, False), 2)
+    assert (lowcast.decode(q.codes, q.format) == expected).all(axis=1).mean() > 0.75
+    other = hessian_of(seed=7)
+    assert loss(q, weight, other) < 0.6 * loss(plain, weight, other)
+    assert (q.scale.tobytes() != plain.scale.tobytes()) == (q.format != "int8")
+
+
+@pytest.mark.parametrize("name", WITH_MORE_THAN_A_SCALE)
+def test_nvfp4_and_zero_points_keep_zeros_and_take_a_partial_block(name):
+    weight = W[:, :-2].copy()
+    weight[:5] = 0
+    q = lowcast.gptq_quant(weight, H[:-2, :-2], **WITH_MORE_THAN_A_SCALE[name][0])
+    assert (q.scale.astype(np.float32) > 0).all() and not q.dequantize()[:5].any()
+    assert np.square(q.dequantize() - weight).mean() < 0.2
+
+
+def test_zero_points_pay_where_weights_are_off_centre():
+    symmetric, asymmetric = (solve(W + 2, H, GRIDS[0], symmetric=each) for each in (True, False))
+    assert loss(asymmetric, W + 2, H) < 0.6 * loss(symmetric, W + 2, H)
 
 
 def test_the_search_and_each_pass_of_descent_lower_the_loss():
@@ -233,6 +284,7 @@ def test_it_takes_tensors_as_users_hold_them_and_changes_none():
 def test_the_default_block_is_a_row_or_microscalings():
     assert lowcast.gptq_quant(W, H, "int8").block == (1, COLUMNS)
     assert lowcast.gptq_quant(W, H, E2M1, microscaling=True).block == (1, 32)
+    assert lowcast.gptq_quant(W, H, **NVFP4).block == (1, 16)
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (3, 0), (1, 2)])
@@ -290,6 +342,12 @@ class OnAGpu:
         ({"microscaling": True}, "with microscaling"),
         ({"microscaling": "no"}, "True or False"),
         ({"format": E2M1, "microscaling": True, "block": (2, 32)}, "one row"),
+        ({"scale_dtype": E4M3}, "for NVFP4, which is float4_e2m1fn in blocks of"),
+        ({**NVFP4, "block": 32}, r"\[1, 16\], not 'float4_e2m1fn' in blocks of \[1, 32\]"),
+        ({**NVFP4, "global_scale": 0}, "global_scale must be from"),
+        ({**NVFP4, "symmetric": False}, "zero points need int8 or int4"),
+        ({"global_scale": 1}, "global_scale is for NVFP4"),
+        ({"symmetric": "no"}, "symmetric must be True or False"),
         ({"block": 0}, "positive extents"),
         ({"block": (1, 1, 64)}, "one or two"),
         ({"scale_dtype": "int8"}, "scale_dtype must be"),

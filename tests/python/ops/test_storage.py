@@ -119,7 +119,7 @@ def test_version_1_per_block_opens(path):
     ("change", "cause"),
     [
         ({"lowcast.version": None}, "not written by QuantizedTensor.save"),
-        ({"lowcast.version": "2"}, "version 2.*upgrade lowcast"),
+        ({"lowcast.version": "3"}, "version 3.*upgrade lowcast"),
         ({"lowcast.version": "0"}, "no format version 0"),
         ({"lowcast.version": "one"}, "lowcast.version holds 'one'"),
         ({"lowcast.format": None}, "lacks lowcast.format"),

@@ -1,0 +1,108 @@
+// The weight is not packed, so each band packs the panels that it is about to use.
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/backend.h"
+#include "cpu/matmul/panels.h"
+#include "cpu/matmul/tokens.h"
+#include "cpu/off_stack.h"
+
+namespace lowcast::cpu {
+namespace {
+
+using namespace matmul;
+
+constexpr int64_t kPackedBytes = 64 << 10;
+/// Up to this many, packing would take longer than it saves.
+constexpr int64_t kMostPlainTokens = 3;
+
+struct Room {
+  alignas(kCacheLine) std::array<int32_t, kBandTokens * kStripRows> totals;
+  /// The extra lines keep a strip's panels out of each other's cache sets.
+  alignas(
+      kCacheLine) std::array<std::byte, kPackedBytes + kStripRows / kPanelRows * kCacheLine> panels;
+};
+
+Span rows_of(const IntMmTask& task, Span panels) {
+  return {panels.begin * kPanelRows, std::min(panels.end * kPanelRows, task.rows)};
+}
+
+void multiply_plain_rows(const MatmulKernels& kernels, const IntMmTask& task, Span rows) {
+  rows.for_each_tile(kPlainRows, [&](Span some) {
+    const PlainRows plain{task.weight + some.begin * task.row_stride, task.row_stride, some.size(),
+                          task.columns};
+    for (int64_t token = 0; token < task.tokens; ++token) {
+      std::array<int32_t, kPlainRows> sums;
+      kernels.dot_codes(plain, task.x + token * task.columns, sums.data());
+      for (int64_t i = 0; i < some.size(); ++i) {
+        store_unaligned(task.out, token * task.rows + some.begin + i, sums[i]);
+      }
+    }
+  });
+}
+
+/// Rows are packed a panel at a time, and columns a strip at a time, so that either way the weight
+/// is read in long pieces.
+int64_t rows_at_once(const IntMmTask& task) {
+  return task.column_stride == 1 ? kPanelRows : kStripRows;
+}
+
+void multiply_strip(const IntegerKernels& kernels, const IntMmTask& task, std::span<const Run> runs,
+                    const ArrangedTokens& x, const Band& band, Span rows) {
+  const OffStack<Room> room;
+  std::fill_n(room->totals.begin(), band.tokens.size() * kStripRows, 0);
+  const int64_t panel_bytes = kPackedBytes / rows_at_once(task) * kPanelRows + kCacheLine;
+  Tile tile{};
+  tile.runs = runs.data();
+  for (const Run& run : runs) {
+    tile.first_run = &run - runs.data();
+    tile.end_run = tile.first_run + 1;
+    rows.for_each_tile(rows_at_once(task), [&](Span some) {
+      const std::byte* first =
+          task.weight + some.begin * task.row_stride + run.begin * task.column_stride;
+      CodeMatrix codes{first, some.size(), run.end - run.begin, task.row_stride};
+      if (task.column_stride == 1) {
+        fill_panel(row_of(Format::Int8), codes, room->panels.data());
+      } else {
+        codes.pitch = task.column_stride;
+        fill_panels_from_columns(codes, panel_bytes, room->panels.data());
+      }
+      tile.codes = room->panels.data();
+      for (int64_t row = some.begin; row < some.end; row += kPanelRows, tile.codes += panel_bytes) {
+        band.for_each_tile([&](Span tokens) {
+          x.select(tokens, tile);
+          tile.totals = reinterpret_cast<std::byte*>(
+              &room->totals[(tokens.begin - band.tokens.begin) * kStripRows + row - rows.begin]);
+          kernels.tiles.by_tokens[tokens.size()](tile);
+        });
+      }
+    });
+  }
+  for (int64_t i = 0; i < band.tokens.size(); ++i) {
+    std::memcpy(task.out + ((band.tokens.begin + i) * task.rows + rows.begin) * sizeof(int32_t),
+                &room->totals[i * kStripRows], rows.size() * sizeof(int32_t));
+  }
+}
+
+}  // namespace
+
+void run(const Runtime& runtime, const IntMmTask& task) {
+  const MatmulKernels& kernels = kernels_beside(*runtime.kernels);
+  std::pmr::vector<Band> bands(runtime.scratch);
+  add_bands({0, task.tokens}, kernels.exact.tiles.most_tokens, 0, bands);
+  if (task.column_stride == 1 && task.tokens <= kMostPlainTokens) {
+    return for_each_strip(runtime, bands, task.rows, task.columns, [&](const Band&, Span panels) {
+      multiply_plain_rows(kernels, task, rows_of(task, panels));
+    });
+  }
+  const PackedShape shape{task.rows,    task.columns,   task.columns,
+                          Format::Int8, DType::Float32, ZeroPoints::None};
+  const auto runs = runs_of(shape, kPackedBytes / rows_at_once(task), runtime.scratch);
+  const ArrangedTokens x(runtime, {{task.x, DType::Int8}, task.tokens, task.columns}, runs, bands,
+                         kernels.exact.arrangement);
+  for_each_strip(runtime, bands, task.rows, task.columns, [&](const Band& band, Span panels) {
+    multiply_strip(kernels.exact, task, runs, x, band, rows_of(task, panels));
+  });
+}
+
+}  // namespace lowcast::cpu

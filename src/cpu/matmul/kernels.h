@@ -1,0 +1,142 @@
+// The kernels of the products, compiled once for each instruction set. They bring no threads and no
+// memory. Each multiplies a tile, which is a few tokens, by part of a panel.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/simd/kernels.h"
+#include "task/linear.h"
+
+namespace lowcast::cpu::matmul {
+
+/// The totals of a token are gathered for this many rows of the weight at a time.
+inline constexpr int64_t kStripRows = 8 * kPanelRows;
+
+/// Columns that share their scales. A step that a run ends within is in the next run too, and x is
+/// 0 in the part of it that belongs to the other.
+struct Run {
+  int32_t first_step;
+  int32_t steps;
+  int32_t group;
+  int32_t steps_before;  ///< Those of all the earlier runs.
+  int32_t begin;
+  int32_t end;
+};
+
+/// For integer sums a tile holds, for each run, one of these for each token. Then come the run's
+/// steps, with 8 codes for each token. For float sums there are only steps, of 8 floats a token.
+struct RunHeader {
+  /// What a sum starts from, to make up for the weight's codes being unsigned. With zero points it
+  /// is the sum of x's codes instead.
+  int32_t start;
+  float scale;
+};
+
+/// Codes that were taken out of a token, because the sum of two products would saturate.
+struct Leftover {
+  int32_t run;   ///< A token's list ends with one whose run is kNoRun.
+  int32_t quad;  ///< Which four columns of the run's steps.
+  int32_t codes;
+};
+
+inline constexpr int32_t kNoRun = INT32_MAX;
+
+/// How an integer kernel wants x.
+struct Arrangement {
+  int32_t offset;      ///< What it finds added to each of the weight's codes.
+  bool splits_parity;  ///< A step has its even columns first, as the low nibbles do.
+  /// `start` is two int16: one for the first half of each four codes, and one for the second.
+  bool starts_in_halves;
+  bool needs_leftovers;
+};
+
+struct Tile {
+  const std::byte* codes;  ///< The panel's, from the first run's first step on.
+  int64_t panel_bytes;
+  const Run* runs;  ///< All of the row's.
+  int64_t first_run;
+  int64_t end_run;
+  /// Float32 [groups, 16], from the first run's group on.
+  const std::byte* scales;
+  int64_t scales_pitch;      ///< The bytes from one panel's to the next one's.
+  const float* zero_points;  ///< Alike, and kScalesOfPanel apart.
+  bool has_float_zero_points;
+  const std::byte* x;  ///< From the first run on.
+  const Leftover* leftovers;
+  int64_t leftovers_pitch;
+  std::byte* totals;  ///< Added to. Each token has kStripRows, of float32 or of int32.
+};
+
+inline constexpr int64_t kMostGroups = 128;
+inline constexpr int64_t kMostPanels = 4;
+inline constexpr int64_t kScalesOfPanel = kMostGroups * kPanelRows;
+
+using TileKernel = void(const Tile& tile);
+
+/// Kernels take tiles of `most` tokens, and of each smaller power of two.
+constexpr int64_t tile_size(int64_t tokens, int64_t most) {
+  return tokens >= most ? most : static_cast<int64_t>(std::bit_floor<uint64_t>(tokens));
+}
+
+struct TileKernels {
+  static constexpr int kMostTokens = 12;
+
+  int64_t most_tokens;
+  std::array<TileKernel*, kMostTokens + 1> by_tokens;
+  /// One token by several panels. Memory serves several streams faster than one, and their sums do
+  /// not wait for each other.
+  TileKernel* wide;
+  int64_t wide_panels;
+};
+
+struct IntegerKernels {
+  Arrangement arrangement;
+  TileKernels tiles;
+};
+
+struct FloatKernels {
+  /// They decode the weight as they go, which pays for a token or two.
+  TileKernels decoding;
+
+  /// Writes the weight's values for the tile's runs: 16 for each column of each step.
+  void (*expand)(const Tile& tile, float* values);
+};
+
+/// Rows of a matrix that is not packed.
+struct PlainRows {
+  const std::byte* first;
+  int64_t pitch;  ///< In bytes.
+  int64_t count;  ///< From 1 to kPlainRows.
+  int64_t columns;
+};
+
+inline constexpr int64_t kPlainRows = 4;
+
+struct MatmulKernels {
+  /// With `in_blocks`, no run is longer than kActivationBlock, and no code of x is -128.
+  IntegerKernels (*integers)(Format format, bool has_zero_points, bool in_blocks);
+  /// For int8 codes with no scales, whose totals are int32.
+  IntegerKernels exact;
+  FloatKernels (*floats)(Format format, bool has_zero_points);
+  /// Their `codes` are what `expand` wrote.
+  TileKernels expanded;
+
+  /// These write kPlainRows sums for a token.
+  void (*dot_codes)(const PlainRows& rows, const std::byte* x, int32_t* sums);
+  /// For one token or two, whose sums are kStripRows apart.
+  void (*dot_halves)(const PlainRows& rows, DType dtype, const float* x, int64_t tokens,
+                     float* sums);
+};
+
+// Each is null unless both the build and the processor have its instructions.
+const MatmulKernels* avx512_vnni_kernels();
+const MatmulKernels* avx2_kernels();
+const MatmulKernels* neon_dot_kernels();
+const MatmulKernels& portable_kernels();
+
+/// The best that go with these row kernels.
+const MatmulKernels& kernels_beside(const Kernels& rows);
+
+}  // namespace lowcast::cpu::matmul

@@ -1,0 +1,67 @@
+// Gathers an instruction set's kernels. It includes this once, after its primitives.
+
+#include "cpu/matmul/float_tiles-inl.h"
+#include "cpu/matmul/integer_tiles-inl.h"
+#include "cpu/matmul/plain_rows-inl.h"
+
+template <class Tiles, int kTokens>
+constexpr TileKernels tiles_of() {
+  TileKernels kernels{};
+  if constexpr (kTokens > 1) kernels = tiles_of<Tiles, tile_size(kTokens - 1, kTokens)>();
+  kernels.most_tokens = kTokens;
+  kernels.by_tokens[kTokens] = Tiles::template multiply<kTokens>;
+  return kernels;
+}
+
+template <class Tiles, int kTokens, int kPanels>
+constexpr TileKernels with_a_wide_tile() {
+  TileKernels kernels = tiles_of<Tiles, kTokens>();
+  kernels.wide = Tiles::template multiply<1, kPanels>;
+  kernels.wide_panels = kPanels;
+  return kernels;
+}
+
+template <class Tiles>
+constexpr IntegerKernels kIntegers{
+    Tiles::kArrangement,
+    with_a_wide_tile<Tiles, kIntegerTile, std::min<int>(kIntegerTile, kMostPanels)>()};
+
+template <Format kFormat, Totals kTotals>
+IntegerKernels integers_of(bool in_blocks) {
+  constexpr bool kIsPacked = row_of(kFormat).packed();
+  return in_blocks ? kIntegers<IntegerTiles<kFormat, DotFor<kIsPacked, true>, kTotals>>
+                   : kIntegers<IntegerTiles<kFormat, DotFor<kIsPacked, false>, kTotals>>;
+}
+
+inline IntegerKernels integers(Format format, bool has_zero_points, bool in_blocks) {
+  using enum Format;
+  using enum Totals;
+  if (format == Float4E2M1FN) return integers_of<Float4E2M1FN, Scaled>(in_blocks);
+  if (has_zero_points) {
+    return format == Int4 ? integers_of<Int4, WithZeroPoints>(in_blocks)
+                          : integers_of<Int8, WithZeroPoints>(in_blocks);
+  }
+  return format == Int4 ? integers_of<Int4, Scaled>(in_blocks)
+                        : integers_of<Int8, Scaled>(in_blocks);
+}
+
+template <Format kFormat, bool kHasZeroPoints = false,
+          class Tiles = DecodingTiles<kFormat, kHasZeroPoints>>
+constexpr FloatKernels kFloats{with_a_wide_tile<Tiles, 2, kMostPanels / kVectors>(), Tiles::expand};
+
+inline FloatKernels floats(Format format, bool has_zero_points) {
+  using enum Format;
+  if (format == Int4) return has_zero_points ? kFloats<Int4, true> : kFloats<Int4>;
+  if (format == Int8) return has_zero_points ? kFloats<Int8, true> : kFloats<Int8>;
+  if (format == Float4E2M1FN) return kFloats<Float4E2M1FN>;
+  return format == Float8E4M3FN ? kFloats<Float8E4M3FN> : kFloats<Float8E5M2>;
+}
+
+constexpr MatmulKernels kKernels{
+    .integers = integers,
+    .exact = kIntegers<IntegerTiles<Format::Int8, DotFor<false, false>, Totals::Exact>>,
+    .floats = floats,
+    .expanded = tiles_of<ExpandedTiles, kFloatTile>(),
+    .dot_codes = dot_codes,
+    .dot_halves = dot_halves,
+};
