@@ -6,11 +6,13 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import conversions
+import made_up_data
 import tiny_models
+import transformers_formats
 import transformers_judge
 from lowcast._models import trials
 from lowcast._models.trials import Outcome
-from lowcast.checkpoint import dequantize, quantize
+from lowcast.checkpoint import dequantize
 from lowcast.checkpoint._formats import FORMATS
 from lowcast.checkpoint._source import nested_configs
 from renames import find_renames
@@ -18,9 +20,18 @@ from transformers_judge import Verdict
 from variants import changes_for, other_classes, save_as_published
 
 _TRANSFORMERS = ("transformers", trials.UNPACKING)
-_DIVIDED = ("w4a16", "fp8-block", "ascend: w8a8")
+_DIVIDED = (
+    "fp8: fp8-block",
+    "gpt-oss: mxfp4",
+    "ascend: w4a8",
+    "w4a16",
+    "fp8-block",
+    "ascend: w8a8",
+)
 # Another head changes the layers' names and adds a float one, whatever the scheme.
 _FOR_OTHER_HEADS = ("w8a8", trials.SOME_LAYERS, "ascend: w8a8")
+# It says nothing of the family's real sizes, and the plan checks those.
+_BY_SIZE = "must be divisible by 256"
 
 
 class ConversionError(Exception):
@@ -45,7 +56,8 @@ class Findings:
             self.verdicts[column][case] = verdict
         return is_worst
 
-    def row(self):
+    def row(self, is_usual=trials.ran_on_all):
+        """Only a case that `is_usual` may go under the row's usual outcome."""
         row = {
             "layers": sorted(self.layers),
             "parts": sorted(self.parts - {""} and self.parts),
@@ -54,19 +66,24 @@ class Findings:
             "outcomes": {
                 column: outcomes
                 for column in sorted(self.verdicts)
-                if (outcomes := self._outcomes(column)) != {trials.OTHER_CASES: "untried"}
+                if (outcomes := self._outcomes(column, is_usual)) != {trials.OTHER_CASES: "untried"}
             },
         }
         return {key: value for key, value in row.items() if value}
 
-    def _outcomes(self, column):
+    def _outcomes(self, column, is_usual):
         found = {case: verdict.outcome for case, verdict in self.verdicts[column].items()}
         found = dict.fromkeys(self.cases[column], "untried") | found
-        usual = Counter(found.values()).most_common(1)[0][0]
-        return {trials.OTHER_CASES: usual} | {k: v for k, v in sorted(found.items()) if v != usual}
+        counts = Counter(outcome for case, outcome in found.items() if is_usual(case))
+        usual = counts.most_common(1)[0][0] if counts else "untried"
+        return {trials.OTHER_CASES: usual} | {
+            case: outcome
+            for case, outcome in sorted(found.items())
+            if outcome != (usual if is_usual(case) else "untried")
+        }
 
 
-def try_family(model_type, folder, servers, *, in_transformers=True):
+def try_family(model_type, folder, servers, *, in_transformers=True, wanted=lambda case: True):
     """`servers` are the workers of vLLM and vllm-ascend, by name."""
     findings, built = Findings(), []
     published = tiny_models.published_class(model_type)
@@ -98,7 +115,7 @@ def try_family(model_type, folder, servers, *, in_transformers=True):
         findings.parts.add("/".join(part["model_type"] for part in nested_configs(config)[1:]))
         able = {k: v for k, v in servers.items() if model_class.__name__ in v.architectures}
         trial = _Trial(source, loaded, findings, able, in_transformers, model_class is published)
-        for case in sorted(cases, key=lambda case: case not in _FOR_OTHER_HEADS):
+        for case in sorted(filter(wanted, cases), key=lambda case: case not in _FOR_OTHER_HEADS):
             if model_class is published or case in _FOR_OTHER_HEADS or trial.surprised:
                 trial.run(case, cases[case])
     return findings
@@ -123,6 +140,7 @@ class _Trial:
         format = FORMATS[options["format"]]
         servers = [name for name in format.loaders if name in self._servers]
         columns = _TRANSFORMERS * (self._in_transformers and "transformers" in format.loaders)
+        columns = columns if format.unpacks_on_request else columns[:1]
         parallel = trials.in_format(format.name, trials.TENSOR_PARALLEL)
         self._findings.cases[format.default_loaders[-1]].add(parallel)
         for column in (*format.loaders, *columns):
@@ -130,9 +148,11 @@ class _Trial:
         if not (servers or columns) or (report := self._convert(case, options)) is None:
             return
         if columns:
-            self._load_in_transformers(case)
+            self._load_in_transformers(case, format)
         for name in servers:
             verdict = self._servers[name].judge(self._out, self._decoded)
+            if _BY_SIZE in verdict.detail:
+                continue
             self.surprised |= self._findings.add(name, case, verdict)
             if verdict.outcome == "untried":
                 del self._servers[name]  # It does not load the float model either.
@@ -149,7 +169,7 @@ class _Trial:
         for path in (self._out, self._decoded):
             shutil.rmtree(path, ignore_errors=True)
         try:
-            report = quantize(self._source, self._out, **options, loader="lowcast")
+            report = made_up_data.quantize(self._source, self._out, **options, loader="lowcast")
             dequantize(self._out, self._decoded)
         except ValueError as error:
             if "nothing can be quantized" in str(error) or "cannot split" in str(error):
@@ -157,12 +177,18 @@ class _Trial:
             raise ConversionError(f"{case}: {error}") from error
         return report
 
-    def _load_in_transformers(self, case):
+    def _load_in_transformers(self, case, format):
         loaded = self._loaded
         expected = transformers_judge.reference(type(loaded.model), self._decoded, loaded.inputs)
         fault = transformers_judge.first_difference(loaded.model, expected.model, 8)
         if fault := fault or min(expected.faults - loaded.faults, default=None):
             raise ConversionError(f"{case}: in the dequantized model, {fault}")
+        if not format.unpacks_on_request:
+            verdict = transformers_formats.judge(
+                format.name, self._out, expected, generate=self._generate
+            )
+            self.surprised |= self._findings.add("transformers", case, verdict)
+            return
         direct = self._direct
         for column in reversed(_TRANSFORMERS):
             _set_unpacking(self._out, column == trials.UNPACKING)

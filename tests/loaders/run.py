@@ -1,14 +1,12 @@
 """Tries a tiny model of each family in each loader, and holds lowcast's table to what happens."""
 
 import argparse
-import gc
 import json
 import os
 import re
-import resource
 import sys
 import tempfile
-import warnings
+import textwrap
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
@@ -17,12 +15,11 @@ from pathlib import Path
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DEACTIVATE_ASYNC_LOAD": "1", "LOGURU_LEVEL": "ERROR"}
 
-import torch
 import transformers
 
-import lowcast
 import servers
 import tiny_models
+import trial_process
 from family_trial import ConversionError, try_family
 from lowcast._files.atomic_write import atomic_write
 from lowcast._models import trials
@@ -38,6 +35,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="model types (default: all that transformers has)")
     parser.add_argument("--update", action="store_true", help="write the findings into the table")
+    parser.add_argument(
+        "--new",
+        nargs="?",
+        const="",
+        metavar="TEXT",
+        help="only the cases that not all families have had, or those of them that hold this text",
+    )
     parser.add_argument("--loaders", nargs="+", choices=LOADERS, default=LOADERS)
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 4))
     parser.add_argument("--log", type=Path, default=ROOT / "build/loaders.log")
@@ -45,20 +49,31 @@ def main():
 
     table, failures = json.loads(TABLE.read_text()), []
     types = arguments.types or tiny_models.model_types()
+    is_whole = not arguments.types and arguments.new is None and arguments.loaders == LOADERS
+    renews_all, all_cases = is_whole and arguments.update, set()
+    attempt = partial(_try, loaders=arguments.loaders, new=arguments.new, renews_all=renews_all)
     with (
         ProcessPoolExecutor(arguments.jobs, get_context("fork")) as pool,
         arguments.log.open("w", buffering=1) as log,
     ):
-        results = pool.map(partial(_try, loaders=arguments.loaders), types)
+        results = pool.map(attempt, types)
         for model_type, (row, cases, versions, lines, fault) in zip(types, results, strict=True):
             log.writelines(f"{model_type}: {line}\n" for line in lines)
             known = table["families"].get(model_type)
-            row = _merged(known, row, arguments.loaders)
+            if arguments.new is None:
+                row = _merged(known, row, arguments.loaders)
+            else:
+                row = _with_new_cases(known, row, cases)
+            if not arguments.update:
+                row = _without_news(known, row)
             print(model_type, "differs" if row != known else "", fault or "", flush=True)
             if fault or (row != known and not arguments.update):
                 failures.append(model_type)
             if arguments.update:
-                _write(model_type, row, cases, versions)
+                all_cases |= set(cases)
+                _write({model_type: row}, versions)
+    if renews_all:
+        _write({}, {}, all_cases)
     trials.table.cache_clear()
     print(summary := _summary())
     if arguments.update:
@@ -68,7 +83,7 @@ def main():
         sys.exit(f"Not as the table says: {' '.join(failures)}. The causes are in {arguments.log}.")
 
 
-def _try(model_type, loaders):
+def _try(model_type, loaders, new, renews_all):
     """The family's row and cases, the loaders' versions and failures, and any fault of ours."""
     running = _start(tuple(loaders))
     versions = {name: server.version for name, server in running.items()}
@@ -76,7 +91,11 @@ def _try(model_type, loaders):
     with tempfile.TemporaryDirectory() as folder:
         try:
             findings = try_family(
-                model_type, Path(folder), running, in_transformers="transformers" in loaders
+                model_type,
+                Path(folder),
+                running,
+                in_transformers="transformers" in loaders,
+                wanted=lambda case: new is None or (new in case and not trials.ran_on_all(case)),
             )
         except ConversionError as error:
             return None, (), versions, [f"FAULT {error}"], str(error)
@@ -88,21 +107,14 @@ def _try(model_type, loaders):
         for case, verdict in verdicts.items()
         if verdict.outcome != "right"
     ]
-    return findings.row(), set().union(*findings.cases.values()), versions, lines, None
+    row = findings.row(lambda case: renews_all or trials.ran_on_all(case))
+    return row, set().union(*findings.cases.values()), versions, lines, None
 
 
 @cache
 def _start(loaders):
     running = {name: servers.Server(name) for name in servers.NAMES if name in loaders}
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
-    # The models are too small to share among threads.
-    torch.set_num_threads(1)
-    lowcast.set_num_threads(1)
-    gc.freeze()  # Or each collection would walk all of torch and transformers.
-    gc.set_threshold(100_000)
-    resource.setrlimit(resource.RLIMIT_DATA, (8 << 30, resource.RLIM_INFINITY))
+    trial_process.prepare()
     return running
 
 
@@ -119,10 +131,39 @@ def _merged(known, row, loaders):
     return {key: value for key, value in row.items() if value}
 
 
-def _write(model_type, row, cases, versions):
+def _with_new_cases(known, row, cases):
+    """Keeps all else that is known."""
+    if row is None or known is None:
+        return known
+    outcomes = {column: dict(found) for column, found in known.get("outcomes", {}).items()}
+    for column, found in row.get("outcomes", {}).items():
+        kept = outcomes.get(column, {trials.OTHER_CASES: "untried"})
+        kept = {k: v for k, v in kept.items() if k not in cases or trials.ran_on_all(k)}
+        news = {case: found[case] for case in found.keys() & cases if not trials.ran_on_all(case)}
+        outcomes[column] = dict(sorted((kept | news).items()))
+    return known | {"outcomes": dict(sorted(outcomes.items()))} if outcomes else known
+
+
+def _without_news(known, row):
+    """The table is not at fault for calling a case untried that not all families have had."""
+    if row is None or known is None or "outcomes" not in row:
+        return row
+
+    def is_claimed(column, case):
+        in_table = case in known.get("outcomes", {}).get(column, ())
+        return in_table or case == trials.OTHER_CASES or trials.ran_on_all(case)
+
+    outcomes = {
+        column: {case: outcome for case, outcome in found.items() if is_claimed(column, case)}
+        for column, found in row["outcomes"].items()
+    }
+    return row | {"outcomes": outcomes}
+
+
+def _write(rows, versions, cases=()):
     """A line for each family, so that a change shows which ones it touches."""
     table = json.loads(TABLE.read_text())
-    families = table["families"] | {model_type: row}
+    families = table["families"] | rows
     lines = [
         f"{json.dumps(name)}: {json.dumps(dict(sorted(each.items())))}"
         for name, each in sorted(families.items())
@@ -137,9 +178,10 @@ def _write(model_type, row, cases, versions):
 def _summary():
     """A table of the plan's answers for each loader."""
     types, table = tiny_models.model_types(), trials.table()
+    schemes = list(filter(trials.ran_on_all, SCHEMES))
     lines = [
-        f"The answers for {len(types)} model types in {len(SCHEMES)} schemes, with all layers and "
-        "experts quantized:\n",
+        f"The answers for {len(types)} model types in the {len(schemes)} schemes that all have "
+        "been tried in, with all layers and\nexperts quantized:\n",
         "| Loader | yes | untried | no: an error | no: a wrong model |",
         "| --- | ---: | ---: | ---: | ---: |",
     ]
@@ -148,10 +190,15 @@ def _summary():
         counts = Counter(
             min(trial.outcome(column, [scheme]) for column in columns)
             for trial in (trials.trial_of(name) or trials.Trial() for name in types)
-            for scheme in SCHEMES
+            for scheme in schemes
         )
         cells = " | ".join(f"{counts[outcome]:,}" for outcome in trials.Outcome)
         lines.append(f"| {loader} {table['versions'][loader]} | {cells} |")
+    if newer := [scheme for scheme in SCHEMES if scheme not in schemes]:
+        tried = [name for name, row in table["families"].items() if f'"{newer[0]}' in row]
+        lines.append(
+            "\n" + textwrap.fill(f"The other schemes were tried on: {', '.join(tried)}.", 100)
+        )
     return "\n".join(lines) + "\n"
 
 

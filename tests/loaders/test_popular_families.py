@@ -69,6 +69,31 @@ def test_static_dynamic_and_float_layers_side_by_side(saved, tmp_path, model_typ
 
 
 @pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("llama", {"scheme": "w4a16", "asymmetric": True}),
+        ("llama", {"scheme": "w4a8"}),
+        ("llama", {"scheme": "w4a8-fp8"}),
+        ("phi3", {"scheme": "nvfp4a16", "layers": ["self_attn=fp8", "layers.1=w8a16"]}),
+        ("qwen3_moe", {"scheme": "fp8-block", "layers": "experts=w4a16"}),
+        ("t5", {"scheme": "nvfp4a16"}),
+    ],
+    ids=str,
+)
+def test_zero_points_global_scales_and_mixes(saved, tmp_path, model_type, options):
+    _, loader, verdict = in_transformers(saved(model_type), tmp_path, **options)
+    assert (loader.loads, verdict) == (True, ("right", ""))
+
+
+def test_nvfp4_experts_that_it_would_misread_are_refused(saved, tmp_path):
+    original, options = saved("qwen3_moe"), {"layers": "experts=nvfp4a16"}
+    with pytest.raises(ValueError, match=r"drops the global scale.*--for vllm"):
+        quantize(original.folder, tmp_path / "refused", "fp8", **options)
+    _, loader, verdict = in_transformers(original, tmp_path, "fp8", loader="vllm", **options)
+    assert (loader.loads, verdict.outcome) == (False, "wrong")
+
+
+@pytest.mark.parametrize(
     ("model_type", "scheme"), [("qwen3_moe", "fp8-block"), ("mixtral", "mxfp8")]
 )
 def test_a_no_that_is_not_refused_is_an_error_in_the_loader(saved, tmp_path, model_type, scheme):
@@ -103,9 +128,10 @@ def test_a_head_that_the_loader_adds(saved, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_the_plans_own_lines_load_mx_of_another_type(saved, tmp_path, dtype):
+@pytest.mark.parametrize(("scheme", "least_db"), [("mxfp8", 20), ("nvfp4a16", 8)])
+def test_the_plans_own_lines_load_a_model_of_another_type(saved, tmp_path, dtype, scheme, least_db):
     original = saved("qwen2", dtype)
-    loader = quantize(original.folder, tmp_path / "out", "mxfp8").loaders[0]
+    loader = quantize(original.folder, tmp_path / "out", scheme).loaders[0]
     assert loader.loads
     assert re.search('dtype="bfloat16"', loader.note)
     names = {"MODEL": tmp_path / "out"}
@@ -113,4 +139,4 @@ def test_the_plans_own_lines_load_mx_of_another_type(saved, tmp_path, dtype):
     exact, found = (
         tiny_models.outputs(m, original.inputs) for m in (original.model, names["model"])
     )
-    assert transformers_judge.sqnr_db(exact, found) > 20
+    assert transformers_judge.sqnr_db(exact, found) > least_db

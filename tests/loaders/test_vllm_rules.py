@@ -42,13 +42,38 @@ def test_each_tensor_parallel_size_that_is_listed(convert, model_type, scheme):
     assert {size: outcome(size) for size in sizes} == dict.fromkeys(sizes, "right")
 
 
-@pytest.mark.parametrize("scheme", ["w4a16", "w8a8-static"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scheme": "nvfp4a16"},
+        {"scheme": "w4a16", "asymmetric": True},
+        {"scheme": "w8a16"},
+        {"scheme": "fp8", "layers": "experts=nvfp4a16"},
+        {"scheme": "w4a8-fp8"},
+    ],
+    ids=str,
+)
+def test_global_scales_zero_points_and_mixes_on_several_devices(convert, options):
+    report, outcome = convert("qwen3_moe", changes={"moe_intermediate_size": 512}, **options)
+    sizes = report.tensor_parallel_sizes
+    assert report.loaders[1].loads is not False
+    assert 2 in sizes
+    assert {size: outcome(size) for size in sizes} == dict.fromkeys(sizes, "right")
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a8-static", "nvfp4"])
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
 def test_an_output_that_was_fitted_to_data(convert, tmp_path, model_type, scheme):
     data = write_text(tmp_path / "text.txt", 3000)
     report, outcome = convert(model_type, scheme, data=data, tokens=2048, length=64)
     assert any(layer.fitted and layer.scheme == scheme for layer in report.layers)
     assert (report.loaders[1].loads, outcome()) == (True, "right")
+
+
+def test_a_last_block_of_fewer_rows_in_the_fp8_format(convert):
+    report, outcome = convert("deepseek_v3", "fp8-block", format="fp8")
+    assert any(layer.shape[0] % 128 for layer in report.layers)
+    assert outcome() == "right"
 
 
 def test_a_towers_heads_limit_the_sizes(convert):
@@ -75,3 +100,10 @@ def test_a_fused_layer_whose_parts_are_not_whole_blocks(convert):
 def test_layers_left_in_float_never_give_a_wrong_model(convert, model_type, ignore):
     report, outcome = convert(model_type, "w8a8", ignore=ignore)
     assert outcome() in (["right"] if report.loaders[1].loads else ["right", "raises"])
+
+
+def test_the_fp8_format_with_deepseeks_partial_block(convert):
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    report, outcome = convert("deepseek_v3", "fp8-block", sizes, format="fp8")
+    assert any(layer.shape[0] == 576 for layer in report.layers)
+    assert outcome() == "right"

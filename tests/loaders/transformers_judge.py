@@ -10,6 +10,8 @@ import tiny_models
 
 # Of the outputs, in dB. Where the rounding of activations costs more, they are left in float.
 _NEAR = 25
+# A model that is unpacked as it loads has no use for these.
+_OF_ACTIVATIONS = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
 
 
 class Verdict(NamedTuple):
@@ -65,7 +67,7 @@ def judge(folder, expected, *, generate, direct=False, **options):
 
     faults -= expected.faults
     if not any(hasattr(module, "quantization_scheme") for module in model.modules()):
-        faults = {fault for fault in faults if not fault.endswith(".input_scale")}
+        faults = {fault for fault in faults if not fault.endswith(_OF_ACTIVATIONS)}
     if faults:
         return Verdict("wrong", min(faults))
     if name := first_difference(expected.model, model, 40):

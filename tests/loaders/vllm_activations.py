@@ -23,6 +23,7 @@ def differences(model, folder, inputs_of):
         tensors |= load_file(path)
     sources = _modules_by_mark(tensors)
     settings = json.loads((folder / "config.json").read_text()).get("quantization_config", {})
+    yield from _cache_differences(model, tensors)
     for name, layer, codes, _ in quantized_weights(model):
         held = getattr(layer, name.rpartition(".")[2].replace("weight", "input_scale"), None)
         if held is not None and held.isnan().any():
@@ -38,11 +39,24 @@ def differences(model, folder, inputs_of):
                 ours, theirs = stored.float().max().item(), held.float().max().item()
                 if abs(ours - theirs) > 2**-8 * ours:
                     yield f"{name}: its input scale is {theirs:g}, but {module} has {ours:g}"
+            if (stored := tensors.get(f"{module}.input_global_scale")) is not None:
+                key = name.rpartition(".")[2].replace("weight", "input_global_scale")
+                if not (getattr(layer, key) == stored).all():
+                    yield f"{name}: its {key} is not that of {module}"
             if (offset := getattr(layer, "input_offset", None)) is not None:
                 if (stored := tensors.get(f"{module}.input_offset")) is None:
                     yield f"{name}: the file has no input_offset, so unset memory is used"
                 elif stored.item() != offset.item():
                     yield f"{name}: its input offset is not that of {module}"
+
+
+def _cache_differences(model, tensors):
+    """A loader that has no place for these scales keeps its cache in float."""
+    for key in (".k_scale", ".v_scale"):
+        stored = sorted(x.item() for name, x in tensors.items() if name.endswith(key))
+        held = sorted(x.item() for name, x in model.named_parameters() if name.endswith(key))
+        if stored and held and stored != held:
+            yield f"the values of {key} are {held}, but the file has {stored}"
 
 
 def _modules_by_mark(tensors):

@@ -1,6 +1,6 @@
 """Says what vllm-ascend makes of checkpoints, with no NPU. Run with build/vllm-ascend/bin/python.
 
-The protocol is that of vllm_worker.py. It takes ModelSlim and compressed-tensors checkpoints.
+The protocol is that of vllm_worker.py. It takes ModelSlim, fp8 and compressed-tensors checkpoints.
 """
 
 import gc
@@ -23,10 +23,33 @@ def inputs_of(layer):
 def options_for(folder):
     from vllm_ascend.quantization.utils import detect_quantization_method
 
-    return {"quantization": detect_quantization_method(str(folder))}
+    import vllm_ascend_stand_ins
+
+    method = detect_quantization_method(str(folder))
+    vllm_ascend_stand_ins.allow_float_codes(method != "compressed-tensors")
+    return {"quantization": method}
 
 
 def finish(model):
+    yield from _finish_static(model)
+    yield from _finish_int4(model)
+
+
+def _finish_int4(model):
+    """ModelSlim has two rows of int4 in one of bytes, and the NPU needs 8 times each row's sum."""
+    import torch
+
+    for name, layer in model.named_modules():
+        for start in ("", "w13_", "w2_"):
+            if (sums := getattr(layer, f"{start}scale_bias", None)) is None:
+                continue
+            weight, scale = (getattr(layer, start + key) for key in ("weight", "weight_scale"))
+            weight.data = torch.stack([weight << 4 >> 4, weight >> 4], -2).flatten(-3, -2)
+            if not torch.allclose(sums.sum(-1), 8 * (weight * scale).sum(-1), atol=1e-3):
+                yield f"{name}: {start}scale_bias does not fit its codes and scales"
+
+
+def _finish_static(model):
     """A static ModelSlim layer computes with `deq_scale` and `quant_bias` alone."""
     import torch
 

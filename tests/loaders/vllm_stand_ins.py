@@ -23,6 +23,8 @@ _EXPERT_CHOICES = {
     "select_mxfp8_moe_backend": ("mxfp8", "Fp8MoeBackend", "MARLIN"),
     "select_wna16_moe_backend": ("int_wna16", "WNA16MoEBackend", "TRITON"),
     "select_mxfp4_moe_backend": ("mxfp4", "Mxfp4MoeBackend", "EMULATION"),
+    "select_nvfp4_moe_backend": ("nvfp4", "NvFp4MoeBackend", "EMULATION"),
+    "select_w4a8_moe_backend": ("w4a8", "W4A8MoeBackend", "CUTLASS"),
     "select_deepseek_v4_mxfp4_moe_backend": ("mxfp4", "Mxfp4MoeBackend", "EMULATION"),
 }
 # Layers look these up when they are built, and call them only in a forward pass.
@@ -76,6 +78,21 @@ def install():
         module = f"{_EXPERT_KERNELS}.{module}"
         backend = getattr(importlib.import_module(module), backends)[choice]
         _replace(module, name, lambda *args, backend=backend, **kwargs: (backend, None))
+
+
+def pretend_to_be_hopper():
+    """Only there does vLLM take int4 with FP8 inputs, and only Marlin experts with no groups."""
+    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+
+    config = compressed_tensors.CompressedTensorsConfig
+    config._is_fp8_w4a8_sm90 = staticmethod(config._is_fp8_w4a8)
+    home = f"{_EXPERT_KERNELS}.int_wna16"
+    backends = importlib.import_module(home).WNA16MoEBackend
+
+    def choose(quant_config, **others):
+        return backends["MARLIN" if quant_config.strategy == "channel" else "TRITON"], None
+
+    _replace(home, "select_wna16_moe_backend", choose)
 
 
 def become_rank(rank, size):

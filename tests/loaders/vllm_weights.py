@@ -39,19 +39,25 @@ def differences(model, twin):
         path, _, key = name.rpartition(".")
         layer = layers.get(path)
         if parts := coded.get(id(layer), {}).get(key):
-            fault = _quantized_fault(*parts, getattr(layer, "weight_block_size", None), expected)
+            fault = _quantized_fault(*parts, layer, key, expected)
         else:
             fault = _float_fault(held.get(name), expected)
         if fault:
             yield f"{name}: {fault}"
 
 
-def _quantized_fault(codes, scales, block, expected):
+def _quantized_fault(codes, scales, layer, key, expected):
     if _unwritten(codes):
         return None if _unwritten(expected) else "its codes were never loaded"
     if _unwritten(scales):
         return f"no scales were loaded, so floats were cast to {codes.dtype}"
-    values = _decode(codes, scales, block)
+    bits = 8 if 4 * codes.shape[-1] == expected.shape[-1] else 4
+    block = getattr(layer, "weight_block_size", None)
+    values = _decode(codes, scales, block, bits, getattr(layer, f"{key}_zero_point", None))
+    if (divisors := getattr(layer, f"{key}_global_scale", None)) is not None:
+        # As vLLM has it: the largest of a fused layer's, and each expert's first.
+        kept = divisors.max() if key == "weight" else divisors.view(len(values), -1, 1)[:, :1]
+        values = values / kept
     if values.shape != expected.shape:
         return f"its shape is {list(values.shape)}, not {list(expected.shape)}"
     if torch.allclose(values, expected.float(), **_NEAR):
@@ -82,9 +88,13 @@ def _unwritten(tensor):
     return bool((tensor == (-1 if tensor.is_signed() else 255)).all())
 
 
-def _decode(codes, scales, block):
+def _decode(codes, scales, block, bits, zero_points):
+    """`bits` are those of the integers that words hold."""
     if codes.dtype == torch.int32:
-        values = _nibbles(codes.view(torch.uint8)) - 8.0
+        values = _integers(codes, bits)
+        if zero_points is not None:
+            shifts = _integers(zero_points.data.mT, bits).mT
+            values -= shifts.repeat_interleave(values.shape[-1] // shifts.shape[-1], -1)
     elif codes.dtype == torch.uint8:
         values = _E2M1[_nibbles(codes).int()]
     else:
@@ -97,6 +107,11 @@ def _decode(codes, scales, block):
     height, width = block or (rows // scales.shape[-2], columns // scales.shape[-1])
     scales = scales.float().repeat_interleave(height, -2)[..., :rows, :]
     return values * scales.repeat_interleave(width, -1)[..., :columns]
+
+
+def _integers(words, bits):
+    packed = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    return (_nibbles(packed) if bits == 4 else packed) - 2.0 ** (bits - 1)
 
 
 def _nibbles(packed):

@@ -18,7 +18,7 @@ def inputs_of(layer):
     name = type(method).__name__.lower()
     if "mxfp" in name:
         return None
-    if "a16" in name:
+    if "a16" in name or getattr(method, "use_a16", False):
         return "float"
     scales = (getattr(layer, key, None) for key in ("input_scale", "w13_input_scale"))
     return "dynamic" if all(scale is None for scale in scales) else "static"
@@ -33,6 +33,7 @@ def main():
     import vllm_stand_ins
 
     vllm_stand_ins.install()
+    vllm_stand_ins.pretend_to_be_hopper()
     gc.freeze()
     greeting = {"version": vllm.__version__, "architectures": vllm_judging.architectures()}
     vllm_serving.serve(answers, greeting, partial(vllm_judging.judge, inputs_of=inputs_of))

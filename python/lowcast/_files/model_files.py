@@ -78,6 +78,8 @@ class ModelFiles:
     folder: ModelFolder | None = None
     # The folder's shards, and their index if they have one.
     weight_files: Sequence[str] = ()
+    # False while only the headers of a hub model's shards have been fetched.
+    is_readable: bool = True
 
 
 def locate(source: str, revision: str | None = None) -> ModelFolder | Path:
@@ -113,6 +115,8 @@ def open_model(
     found = locate(source, revision)
     if isinstance(found, ModelFolder):
         return read_folder(found, download=download, stems=stems)
+    if found.suffix.lower() == ".gguf":
+        raise ValueError(f"{source}: GGUF files are not read; name a model in safetensors")
     if found.suffix.lower() == ".npy":
         return ModelFiles([_open_npy(found)])
     return ModelFiles(list(safetensors.read_header(found).tensors.values()))
@@ -135,7 +139,8 @@ def read_folder(
         weight_map = read_index(folder.fetch(indexes[0]))
         shards = sorted(set(weight_map.values()))
     folder.require(shards)
-    if folder.remote and not download:
+    is_readable = download or not folder.remote
+    if not is_readable:
         paths = {name: Path(folder.name, name) for name in shards}
         headers = folder.headers(shards)
     else:
@@ -143,7 +148,8 @@ def read_folder(
         headers = [safetensors.read_header(path).tensors for path in paths.values()]
     indexed = {tensor: paths[name] for tensor, name in weight_map.items()}
     unread = [name for name in names if name.endswith(_SUFFIX) and name not in paths]
-    return ModelFiles(_list_tensors(headers, indexed), unread, folder, [*indexes, *shards])
+    tensors = _list_tensors(headers, indexed)
+    return ModelFiles(tensors, unread, folder, [*indexes, *shards], is_readable)
 
 
 def _open_npy(path: Path) -> NpyTensor:

@@ -21,7 +21,7 @@ class ExpertStacks:
     required: bool = False
     # transformers swaps the axes if they do not fit, so square matrices must not be transposed.
     axes_by_shape: bool = False
-    # Beside any quantized layer, transformers builds a module for each expert.
+    # In a compressed-tensors model, transformers builds a module for each expert.
     split_when_quantized: bool = False
 
 

@@ -143,6 +143,11 @@ def fusion_key(module: str) -> str:
     """The same for all modules that a loader turns into one, and which so need one scheme."""
     if expert := ROUTED_EXPERT.match(module):
         return expert[1]
+    return scale_key(module)
+
+
+def scale_key(module: str) -> str:
+    """The same for all modules that a loader gives one global scale: as fused, within an expert."""
     parent, _, name = module.rpartition(".")
     return f"{parent}.{_FIRST_PARTNER.get(name, name)}"
 

@@ -19,6 +19,12 @@ OTHER_CASES = "*"
 SOME_LAYERS = "some layers"
 SOME_STATIC = "some layers static"
 TENSOR_PARALLEL = "tensor parallel"
+# The experts have one scheme and the dense layers another; the experts of two layers differ.
+EXPERTS_APART = "experts apart"
+MIXED_EXPERTS = "mixed experts"
+KV_CACHE = "kv cache"
+# vllm-ascend has int4 for nothing else.
+TRIED_IN_EXPERTS_ALONE = ("w4a16", "asymmetric w4a16")
 
 # Among a trial's layers, it stands for routed experts.
 EXPERTS = "experts"
@@ -34,6 +40,11 @@ def only_experts(case: str) -> str:
 
 def some_experts(bits: int) -> str:
     return f"some experts at {bits} bits"
+
+
+def mixed(bits: int) -> str:
+    """Dense layers in several schemes, of which the narrowest has this many bits."""
+    return f"mixed down to {bits} bits"
 
 
 def in_format(format: str, case: str) -> str:
@@ -66,10 +77,13 @@ class Trial:
         """The worst of these cases."""
         found = self.outcomes.get(column, {})
         usual = found.get(OTHER_CASES, "untried")
-        names = (
-            found.get(case, usual) if case in table()["cases"] else "untried" for case in cases
-        )
+        names = (found.get(case, usual if ran_on_all(case) else "untried") for case in cases)
         return max(Outcome[name.upper()] for name in names)
+
+
+def ran_on_all(case: str) -> bool:
+    """Any other case has an outcome only in the rows that name it."""
+    return case in table()["cases"]
 
 
 def trial_of(model_type: str) -> Trial | None:

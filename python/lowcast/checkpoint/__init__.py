@@ -8,7 +8,7 @@ from lowcast.checkpoint._convert import dequantize, quantize
 from lowcast.checkpoint._evaluation.quality import Quality
 from lowcast.checkpoint._evaluation.report import EvaluatedModel, Evaluation, ModelSize
 from lowcast.checkpoint._evaluation.run import evaluate
-from lowcast.checkpoint._report import Fitting, HeldOut, Kept, Layer, Loader, Report
+from lowcast.checkpoint._report import Fitting, HeldOut, Kept, Layer, Loader, Report, SchemeUse
 
 __all__ = [
     "CalibratedLayer",
@@ -24,6 +24,7 @@ __all__ = [
     "ModelSize",
     "Quality",
     "Report",
+    "SchemeUse",
     "calibrate",
     "compare",
     "dequantize",

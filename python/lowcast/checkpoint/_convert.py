@@ -11,8 +11,11 @@ from numpy.typing import DTypeLike
 from lowcast.checkpoint import _static
 from lowcast.checkpoint._arguments import AnyPath, one_or_many
 from lowcast.checkpoint._explain import needing_the_extra
-from lowcast.checkpoint._options import DataOptions, read_data_options, read_options
-from lowcast.checkpoint._plan import Fitted, Plan, plan_dequantize, plan_quantize
+from lowcast.checkpoint._layer_rules import LayersLike
+from lowcast.checkpoint._like_the_source import plan_like_the_source
+from lowcast.checkpoint._options import DataOptions, Options, read_data_options, read_options
+from lowcast.checkpoint._plan import Plan, plan_dequantize
+from lowcast.checkpoint._planned_model import Fitted
 from lowcast.checkpoint._progress import OnBlock, OnProgress
 from lowcast.checkpoint._report import Report
 from lowcast.checkpoint._run.conversion import Conversion, Fitter, OnPlan
@@ -26,8 +29,10 @@ def quantize(
     dst: AnyPath,
     scheme: str,
     *,
-    format: str = "compressed-tensors",
+    format: str | None = None,
     group_size: int | None = None,
+    asymmetric: bool | None = None,
+    layers: LayersLike = (),
     ignore: str | Iterable[str] = (),
     calibration: AnyPath | None = None,
     data: AnyPath | None = None,
@@ -38,6 +43,8 @@ def quantize(
     length: int | None = None,
     device: str | None = None,
     rescale: bool = True,
+    size: int | str | None = None,
+    kv_cache: str | None = None,
     loader: str | None = None,
     revision: str | None = None,
     copy: str | Iterable[str] = (),
@@ -53,12 +60,19 @@ def quantize(
     blocks and shards that were finished.
 
     Args:
-        src: A model folder or a hub id, in float or as ``dequantize`` takes it.
-        scheme: ``w8a8``, ``w8a8-static``, ``fp8``, ``fp8-block``, ``w4a16``, ``mxfp8`` or
-            ``mxfp4``.
-        format: ``compressed-tensors``, or ``ascend`` for ModelSlim's form of the two int8 schemes.
-        group_size: For ``w4a16``, the columns that share a scale. The default is the largest of
-            128, 64 and 32 that fits the model.
+        src: A model folder or a hub id, in float or as ``dequantize`` takes it. Codes and scales
+            that the scheme can hold exactly are repacked, with no second rounding.
+        scheme: ``w8a8``, ``w8a8-static``, ``fp8``, ``fp8-block``, ``w4a16``, ``mxfp8``,
+            ``mxfp4``, ``nvfp4a16``, ``nvfp4``, ``w8a16``, ``w4a8`` or ``w4a8-fp8``.
+        format: ``compressed-tensors``, ``ascend`` (ModelSlim's), ``fp8`` (that of DeepSeek's and
+            Qwen's releases) or ``gpt-oss``. The default is the first, but the last for a gpt-oss
+            whose experts are quantized to ``mxfp4``.
+        group_size: For the int4 schemes and ``w8a16``, the columns that share a scale. The default
+            is the largest of 128, 64 and 32 that fits the model, or a whole row for ``w8a16``.
+        asymmetric: For ``w4a16`` and ``w8a16``, give each scale a zero point. The default is
+            not to, unless ``src`` is quantized with zero points.
+        layers: Other schemes for some layers, as ``"PATTERN=SCHEME"`` strings or as a mapping.
+            The patterns are those of ``ignore``, and the first that matches a layer wins.
         ignore: Modules to leave in float: parts of a name, with wildcards (``layers.0``,
             ``*.mlp.down_proj``), or ``re:`` and a regular expression.
         calibration: For ``w8a8-static`` without ``data``, the output of ``lowcast calibrate``.
@@ -70,6 +84,11 @@ def quantize(
         device: Where the blocks run, such as ``cuda``. The default is ``cpu``.
         rescale: With ``data``, move sizes between a layer's columns and the norm or the layer
             that feeds it. That gives a better model, but adapters for ``src`` no longer fit it.
+        size: With ``data`` and a 4-bit scheme, the most that the files of the weights may take:
+            bytes, or a text such as ``"5GB"`` or ``"4.5GiB"``. The layers that gain most for their
+            bytes get 8 bits.
+        kv_cache: With ``data``, ``fp8`` adds the scales with which loaders cache keys and values
+            in 8 bits.
         loader: The program that will load the output: ``transformers``, ``vllm``, ``vllm-ascend``
             or ``lowcast``. An output that it would run wrongly with no error is refused. By
             default, both transformers and vLLM count, or vllm-ascend for the format ``ascend``.
@@ -77,11 +96,13 @@ def quantize(
         copy: Files to copy beside those that the model needs: paths within ``src``, with
             wildcards (``assets``, ``*.pdf``).
         force: Replace a ``dst`` that is empty or holds only a model, once the new one is complete.
-        dry_run: Return the plan, having read only headers, and write nothing.
+        dry_run: Return the plan, and write nothing. It reads only headers, and the scales of a
+            local model that is quantized already.
         on_plan: Called with the plan before any weight is downloaded or read.
         on_progress: Called with the bytes of the source that are done, and their total.
         on_block: With ``data``, called before that with the stage, ``fitting`` or ``measuring``,
-            the blocks that are done, and their total.
+            the blocks that are done, and their total. ``kv_cache`` adds the stage ``calibrating``,
+            and ``size`` the stage ``choosing``, which counts inputs.
     """
     text = read_data_options(
         data,
@@ -93,28 +114,43 @@ def quantize(
         device=device,
         rescale=None if rescale else False,
     )
-    options = read_options(scheme, format, group_size, ignore, loader, calibration, text)
+    options = read_options(
+        scheme,
+        format,
+        group_size,
+        ignore,
+        loader,
+        calibration,
+        text,
+        asymmetric=asymmetric,
+        layers=layers,
+        size=size,
+        kv_cache=kv_cache,
+    )
     patterns = one_or_many(copy)
     flags = _flags(
         scheme=scheme.lower(),
-        format=options.format,
+        format=format and options.format,
         group_size=group_size,
+        layers=tuple(f"{rule.pattern}={rule.scheme.name}" for rule in options.layers),
         ignore=options.ignore,
         calibration=None if calibration is None else "SCALES",
         data=text and "DATA",
         tokens=text and text.tokens,
         length=length,
+        size=size.replace(" ", "") if isinstance(size, str) else size and f"{size}B",
+        kv_cache=options.kv_cache,
         copy=patterns,
         **{"for": options.loader},
     )
+    flags += [] if asymmetric is None else ["--asymmetric" if asymmetric else "--no-asymmetric"]
     flags += [] if rescale else ["--no-rescale"]
     destination = Destination(os.fspath(dst), force)
 
-    def make_plan(source: Source, fitted: Fitted | None = None) -> Plan:
-        return plan_quantize(source, os.fspath(dst), options, fitted)
+    def make_plan(source: Source, asked: Options = options, fitted: Fitted | None = None) -> Plan:
+        return plan_like_the_source(source, os.fspath(dst), asked, fitted)
 
-    with_offset = options.writer.input_offset
-    fitter = _fitter(text, with_offset, destination, make_plan, on_block) if text else None
+    fitter = _fitter(text, options, destination, make_plan, on_block) if text else None
     conversion = Conversion(
         src=os.fspath(src),
         revision=revision,
@@ -144,7 +180,9 @@ def dequantize(
     on_plan: OnPlan | None = None,
     on_progress: OnProgress | None = None,
 ) -> Report:
-    """Writes a plain float copy of a model that ``quantize`` wrote, or of an FP8 checkpoint.
+    """Writes a plain float copy of a quantized model.
+
+    That may be in any format that ``quantize`` writes, or in GPTQ's, AWQ's or ModelOpt's.
 
     Args:
         dtype: ``bfloat16``, ``float16`` or ``float32``. The default is the model's own.
@@ -173,20 +211,20 @@ def dequantize(
 
 
 def _fitter(
-    options: DataOptions,
-    with_offset: bool,
+    text: DataOptions,
+    options: Options,
     destination: Destination,
-    make_plan: Callable[[Source, Fitted], Plan],
+    make_plan: Callable[[Source, Options, Fitted | None], Plan],
     on_block: OnBlock | None,
 ) -> Fitter:
     with needing_the_extra("--data"):
         from lowcast.checkpoint._data.find import find_data
 
-        data = find_data(options.data, options.field, options.subset, options.split)
-        destination.check([Path(options.data), *data.files] if data.files else [])
+        data = find_data(text.data, text.field, text.subset, text.split)
+        destination.check([Path(text.data), *data.files] if data.files else [])
         from lowcast.checkpoint._with_data.fitter import DataFitter  # It is slow to import.
 
-    return DataFitter(data, options, with_offset, destination, make_plan, on_block)
+    return DataFitter(data, text, options, destination, make_plan, on_block)
 
 
 def _flags(**options: object) -> list[str]:

@@ -6,7 +6,8 @@ gate and up.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from lowcast._models.families import ExpertStacks, family_of
 from lowcast._models.roles import ROUTED_EXPERT, WEIGHT
@@ -105,26 +106,48 @@ def _is_transposed(
     raise _refusal(source, tensors, f"the config has {count} experts and a hidden size of {hidden}")
 
 
+class Stack(NamedTuple):
+    """One tensor of a layer's experts, in the form that the float model is loaded from."""
+
+    joined: StreamedTensor
+    # For each expert, the tensors that it is made of.
+    parts: Sequence[Sequence[StreamedTensor]]
+
+    @property
+    def name(self) -> str:
+        return self.joined.name
+
+
 def join(source: Source) -> list[StreamedTensor]:
     """The source's tensors, with the experts in the form that the float model is loaded from."""
+    others, stacks = gather(source, source.tensors)
+    return [*others, *(stack.joined for stack in stacks)]
+
+
+def gather(
+    source: Source, tensors: Sequence[StreamedTensor]
+) -> tuple[Sequence[StreamedTensor], list[Stack]]:
+    """Those that stay as they are, and the stacks that this family needs the others to be in."""
     layout = family_of(source.model_types).experts
     if layout is None or not layout.required:
-        return source.tensors
-    result: list[StreamedTensor] = []
+        return tensors, []
+    others: list[StreamedTensor] = []
     layers: dict[str, dict[str, StreamedTensor]] = defaultdict(dict)
-    for tensor in source.tensors:
+    for tensor in tensors:
         if expert := ROUTED_EXPERT.match(tensor.name.rpartition(".")[0]):
             layers[expert[1]][tensor.name] = tensor
         else:
-            result.append(tensor)
-    for prefix, tensors in layers.items():
-        result += _join_layer(source, prefix, tensors, layout)
-    return result
+            others.append(tensor)
+    return others, [
+        stack
+        for prefix, own in layers.items()
+        for stack in _join_layer(source, prefix, own, layout)
+    ]
 
 
 def _join_layer(
     source: Source, prefix: str, tensors: dict[str, StreamedTensor], layout: ExpertStacks
-) -> Iterator[StreamedTensor]:
+) -> Iterator[Stack]:
     count = source.setting(*_EXPERT_COUNTS) or 1
 
     def take(members: tuple[str, ...], kind: str) -> list[list[StreamedTensor]]:
@@ -140,7 +163,8 @@ def _join_layer(
     stacks = {name: take(members[name], "weight") for name in members}
     hidden, inner = stacks[down][0][0].shape
     transposed = layout.transposed and not (layout.axes_by_shape and hidden in (inner, 2 * inner))
-    for name, parts in stacks.items():
+    for name, weights in stacks.items():
+        parts = weights
         if transposed:
             parts = [
                 [
@@ -149,10 +173,13 @@ def _join_layer(
                 ]
                 for row in parts
             ]
-        yield JoinedStack(name, parts, -1 if transposed else 0, interleaved=layout.interleaved)
+        axis = -1 if transposed else 0
+        yield Stack(JoinedStack(name, parts, axis, interleaved=layout.interleaved), weights)
         if f"{prefix}.0.{members[name][0]}.bias" in tensors:
             biases = take(members[name], "bias")
-            yield JoinedStack(name + _BIAS, biases, -1, interleaved=layout.interleaved)
+            yield Stack(
+                JoinedStack(name + _BIAS, biases, -1, interleaved=layout.interleaved), biases
+            )
     if tensors:
         raise ValueError(
             f"{source.name}: tensor {next(iter(tensors))!r} has no place among {count} experts"

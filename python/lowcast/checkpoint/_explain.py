@@ -22,11 +22,11 @@ def explained(what_failed: str) -> Iterator[None]:
 
 
 @contextmanager
-def needing_the_extra(command: str) -> Iterator[None]:
+def needing_the_extra(command: str, extra: str = "calibrate") -> Iterator[None]:
     """For the imports of what runs a model or reads data."""
     try:
         yield
     except ModuleNotFoundError as error:
         raise ImportError(
-            f"{command} needs {error.name}: pip install 'lowcast[calibrate]'"
+            f"{command} needs {error.name}: pip install 'lowcast[{extra}]'"
         ) from error

@@ -1,30 +1,37 @@
 """The work on one tensor of the source, in pieces that do not depend on each other."""
 
+import copy
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-import ml_dtypes
+import numpy as np
 
 import lowcast
 from lowcast._files.safetensors import Spec
 from lowcast.checkpoint._formats.format import Packing
 from lowcast.checkpoint._layers import PlannedLayer
 from lowcast.checkpoint._methods import Method
+from lowcast.checkpoint._methods.nearest import round_rows
+from lowcast.checkpoint._methods.repacked import repacked
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._streamed import FLOAT32, FLOAT_DTYPES, Array, DType, StreamedTensor
 
 # Attention masks and clipping bounds are meant to hold infinities.
 _MAY_BE_INFINITE = re.compile(r"(mask|masked_bias|attn\.bias|attention\.bias|put_min|put_max)$")
 
+# Codes, with the sums of the squared weights that were rounded and of their squared errors.
+_Measured = tuple[lowcast.QuantizedTensor, tuple[float, float]]
+
 
 class Piece(NamedTuple):
     # By tensor name: the position of the first element, and the elements.
     parts: Mapping[str, tuple[int, Array]]
-    signal: float = 0
-    noise: float = 0
+    # By quantized module: the sums of the squared weights and of their squared errors.
+    errors: Mapping[str, tuple[float, float]] = {}
 
 
 class Job(ABC):
@@ -37,6 +44,11 @@ class Job(ABC):
     def scheme(self) -> Scheme | None:
         """None if the tensor is not quantized."""
         return None
+
+    @property
+    def quantizing(self) -> Sequence["Quantize"]:
+        """The jobs within it that each quantize a layer."""
+        return ()
 
     @property
     def row_multiple(self) -> int:
@@ -108,7 +120,31 @@ class Quantize(Job):
 
     @property
     def row_multiple(self) -> int:
-        return self.scheme.block_rows
+        return self._packing.row_multiple
+
+    @property
+    def quantizing(self) -> Sequence["Quantize"]:
+        return (self,)
+
+    @property
+    def needs_global_scale(self) -> bool:
+        """Codes that were fitted or repacked come with their own."""
+        return self.scheme.has_global_scale and self._method is round_rows
+
+    def with_global_scale(self, scale: float) -> "Quantize":
+        packing = copy.copy(self._packing)
+        packing.layer = replace(self.layer, global_scale=scale)
+        return Quantize(self._method, packing)
+
+    def largest_magnitude(self, start: int, stop: int) -> float:
+        magnitude = _largest_magnitude(self.tensor.read(start, stop, self._read_dtype))
+        if not math.isfinite(magnitude):
+            raise self._not_finite(start, stop, self._read_dtype)
+        return magnitude
+
+    @property
+    def _read_dtype(self) -> DType:
+        return FLOAT32 if self.tensor.dtype.itemsize > 4 else self.tensor.dtype
 
     def outputs(self) -> dict[str, Spec]:
         constants = {key: Spec(x.dtype, x.shape) for key, x in self._packing.constants().items()}
@@ -116,31 +152,44 @@ class Quantize(Job):
         return {f"{self.module}.{key}": spec for key, spec in specs.items()}
 
     def run(self, start: int, stop: int) -> Piece:
-        packing, model_dtype = self._packing, self._packing.layer.dtype
-        dtype = FLOAT32 if self.tensor.dtype.itemsize > 4 else self.tensor.dtype
-        rows = self.tensor.read(start, stop, dtype)
-        quantized = self._method(packing.layer, start, rows)
-        signal, noise = lowcast.squared_error(rows, quantized)
-        if not math.isfinite(signal):
-            raise self._not_finite(start, stop, dtype)
-        if not math.isfinite(noise):
-            raise self.tensor.refusal(f"holds values too large for a model in {model_dtype.name}")
-        specs = packing.specs()
+        packing = self._packing
+        quantized, errors = (self._repack if self.layer.repacking else self._round)(start, stop)
         parts = {
-            key: (start * math.prod(specs[key].shape) // self.tensor.rows, part)
+            key: (packing.position(key, start), part)
             for key, part in packing.encode(quantized, start).items()
         }
         if start == 0:
             parts |= {key: (0, constant) for key, constant in packing.constants().items()}
-        return Piece({f"{self.module}.{key}": part for key, part in parts.items()}, signal, noise)
+        named = {f"{self.module}.{key}": part for key, part in parts.items()}
+        return Piece(named, {self.module: errors})
+
+    def _round(self, start: int, stop: int) -> _Measured:
+        layer, dtype = self.layer, self._read_dtype
+        rows = self.tensor.read(start, stop, dtype)
+        quantized = self._method(layer, start, rows)
+        signal, noise = lowcast.squared_error(rows, quantized)
+        if not math.isfinite(signal):
+            raise self._not_finite(start, stop, dtype)
+        if not math.isfinite(noise):
+            raise self.tensor.refusal(f"holds values too large for a model in {layer.dtype.name}")
+        return quantized, (signal, noise)
+
+    def _repack(self, start: int, stop: int) -> _Measured:
+        """Nothing is rounded, so nothing is decoded or measured."""
+        source = self.tensor.read_codes(start, stop)
+        if not _is_finite(source.codes):
+            raise self._not_finite(start, stop, self._read_dtype)
+        return repacked(self.layer, source), (0.0, 0.0)
 
 
 def _is_finite(values: Array) -> bool:
-    # On the bits, as NumPy has no fast test for 16-bit floats. The greatest signed integer is
-    # the greatest positive value, and the greatest unsigned one the most negative.
-    if values.size == 0:
-        return True
-    info, size = ml_dtypes.finfo(values.dtype), values.itemsize
-    infinity, sign = ((1 << info.nexp) - 1) << info.nmant, 1 << (8 * size - 1)
-    positive, negative = (int(values.view(f"{kind}{size}").max()) for kind in "iu")
-    return bool(positive < infinity and negative < sign + infinity)
+    return math.isfinite(_largest_magnitude(values))
+
+
+def _largest_magnitude(values: Array) -> float:
+    # On the bits, as NumPy is slow on 16-bit floats. The greatest signed integer is the greatest
+    # positive value, and the greatest unsigned one the most negative. NaN is beyond both.
+    size = values.itemsize
+    positive, negative = (int(values.view(f"{kind}{size}").max(initial=0)) for kind in "iu")
+    bits = max(positive, negative - (1 << (8 * size - 1)))
+    return float(np.array(bits, f"u{size}").view(values.dtype))

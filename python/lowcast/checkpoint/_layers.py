@@ -11,6 +11,16 @@ from lowcast.checkpoint._streamed import Array, DType, StreamedTensor
 
 
 @dataclass(frozen=True, slots=True)
+class Repacking:
+    """How a layer keeps the codes and scales that its source has."""
+
+    # One that holds the scales exactly. It may not be the model's.
+    scale_dtype: DType
+    # If the scheme has one: that of its fused set.
+    global_scale: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class PlannedLayer:
     weight: StreamedTensor
     scheme: Scheme
@@ -19,6 +29,14 @@ class PlannedLayer:
     bias: StreamedTensor | None = None
     # Present if the scheme's activations are static.
     input_scales: InputScales | None = None
+    # If the scheme has one: that of its fused set, once the weights have been measured. A format
+    # stores the global scale that comes with the codes, which a method may choose otherwise.
+    global_scale: float | None = None
+    # If the scheme's activations are local: what multiplies the scales of the input's blocks.
+    input_global_scale: float | None = None
+    # If the source has it quantized: how its codes are kept, or else why they cannot be.
+    repacking: Repacking | None = None
+    obstacle: str | None = None
 
     @property
     def module(self) -> str:
@@ -38,6 +56,8 @@ class FittedLayer:
     input_scales: InputScales | None = None
     # Its columns are multiplied by factors, and what feeds it is divided by them.
     is_rescaled: bool = False
+    # Present if the scheme's activations are local, and any token reached it or its fellow experts.
+    input_global_scale: float | None = None
 
 
 @dataclass(frozen=True)
@@ -64,3 +84,10 @@ class PlannedModel:
     converts_floats: bool
     # transformers is to unpack the weights as it loads them, and not at the first call.
     unpack_at_load: bool = False
+    # Each attention has the scales of an FP8 cache.
+    has_kv_cache: bool = False
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        """Those that layers have, each once."""
+        return list(dict.fromkeys(layer.scheme for layer in self.layers))

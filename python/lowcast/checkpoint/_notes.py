@@ -5,17 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from lowcast._models import roles
+from lowcast.checkpoint._chooser import EMBEDDING, NOT_A_MATRIX, UNKNOWN, VECTOR, Reason
 from lowcast.checkpoint._layers import PlannedModel
 from lowcast.checkpoint._options import Options
+from lowcast.checkpoint._repacking.notes import of_repacking
 from lowcast.checkpoint._report import HeldOut, Layer
-from lowcast.checkpoint._selection import (
-    EMBEDDING,
-    NOT_A_MATRIX,
-    UNKNOWN,
-    VECTOR,
-    Reason,
-    Selection,
-)
+from lowcast.checkpoint._selection import Selection
 from lowcast.checkpoint._source import Source
 from lowcast.checkpoint._streamed import FLOAT_DTYPES
 from lowcast.checkpoint._tensor_parallel import attention_heads
@@ -62,22 +57,23 @@ def _is_linear(name: str, reason: Reason) -> bool:
     return reason.text not in _NOT_COUNTED and (reason != UNKNOWN or "weight" in name)
 
 
-def of_quantizing(source: Source, options: Options, model: PlannedModel) -> Iterator[str]:
+def of_quantizing(
+    source: Source, options: Options, selection: Selection, model: PlannedModel
+) -> Iterator[str]:
     if attention_heads(source) is None:
         yield "The config has no count of heads, which a tensor-parallel size must also divide."
-    if source.quantization:
-        yield (
-            f"The source is already quantized ({source.quantization}). "
-            "Errors are measured against its decoded weights."
-        )
+    yield from of_repacking(source, model.layers)
     yield from of_dropped_tensors(source)
     if calibration := options.calibration:
         yield (
             f"Input scales are from {calibration.model}, by {calibration.method} "
             f"over {calibration.tokens:,} tokens."
         )
-    if model.scheme.activations == "static":
-        per_token = [layer.module for layer in model.layers if layer.input_scales is None]
+    yield from _of_choices(options, selection)
+    schemes = selection.schemes
+    if per_token := [
+        each.module for each in model.layers if each.scheme != schemes[each.weight.name]
+    ]:
         dense = [module for module in per_token if not roles.ROUTED_EXPERT.match(module)]
         if len(dense) < len(per_token):
             yield "Routed experts scale their inputs per token."
@@ -87,14 +83,27 @@ def of_quantizing(source: Source, options: Options, model: PlannedModel) -> Iter
                 "One scale would ruin these layers' inputs, so they keep a scale per token: "
                 + _named(dense)
             )
-    if model.scheme.bits == 4 and options.data is None:
+    rounded = (layer.scheme for layer in model.layers if not layer.repacking)
+    if any(scheme.bits == 4 for scheme in rounded) and options.data is None:
         yield "At 4 bits, --data with some text gives a much better model, of the same size."
+
+
+def _of_choices(options: Options, selection: Selection) -> Iterator[str]:
+    choices = selection.choices.values()
+    yield from dict.fromkeys(choice.why for choice in choices if choice.why)
+    used = {choice.rule for choice in choices}
+    for rule in options.layers:
+        if rule not in used:
+            yield (
+                f"--layers {rule.pattern}={rule.scheme.name} has no effect: what it matches stays "
+                "in float, or goes to an earlier rule."
+            )
 
 
 def of_fitting(layers: Sequence[Layer]) -> Iterator[str]:
     most = max(layer.tokens or 0 for layer in layers)
     outside, unreached, scarce = [], [], []
-    for layer in layers:
+    for layer in (layer for layer in layers if not layer.repacked):
         if layer.tokens is None:
             outside.append(layer.name)
         elif layer.tokens == 0:
@@ -107,7 +116,8 @@ def of_fitting(layers: Sequence[Layer]) -> Iterator[str]:
         yield _listed("No token reached {}, rounded as without data", unreached)
     if scarce:
         yield _listed("Few tokens reached {}, so more data would help there", scarce)
-    yield "Fitting moves the weights on purpose, so their SQNR does not judge this model."
+    if not all(layer.repacked for layer in layers):
+        yield "Fitting moves the weights on purpose, so their SQNR does not judge this model."
 
 
 def held_out_figures(held_out: HeldOut) -> list[tuple[str, str, str]]:

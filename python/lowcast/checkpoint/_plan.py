@@ -1,35 +1,34 @@
 """Everything about a conversion that the headers tell: the jobs, the files and the report."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lowcast._files.activation_scales import InputScales
 from lowcast._files.model_folder import CONFIG_FILE
-from lowcast._models import roles
-from lowcast._models.families import family_of
 from lowcast._models.roles import WEIGHT, natural_order
-from lowcast.checkpoint import _experts, _notes, _static
+from lowcast.checkpoint import _experts, _notes
+from lowcast.checkpoint._chooser import Choice
+from lowcast.checkpoint._evidence import Evidence
 from lowcast.checkpoint._jobs import Copy, Job, Quantize
-from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
-from lowcast.checkpoint._loaders import Evidence, judge, renames
+from lowcast.checkpoint._layers import PlannedLayer
+from lowcast.checkpoint._loaders import judge
 from lowcast.checkpoint._methods.nearest import round_rows
-from lowcast.checkpoint._methods.stored import StoredLayer
+from lowcast.checkpoint._methods.repacked import repack_rows
 from lowcast.checkpoint._options import Options
-from lowcast.checkpoint._report import Kept, Layer, Report
-from lowcast.checkpoint._selection import EMBEDDING, Selection, select
+from lowcast.checkpoint._own_format import with_format_for
+from lowcast.checkpoint._planned_model import Fitted, planned_model
+from lowcast.checkpoint._report import Kept, Layer, Report, SchemeUse
+from lowcast.checkpoint._schemes import Scheme
+from lowcast.checkpoint._selection import select
 from lowcast.checkpoint._source import Source, nested_configs
+from lowcast.checkpoint._stacked_jobs import with_stacked_experts
 from lowcast.checkpoint._streamed import FLOAT32, FLOAT_DTYPES, DType, StreamedTensor
 
 # A shard is what an interruption loses at most.
 _MAX_SHARD_BYTES = 5 * 10**9
-# It stands in for each input's scales until the data has given them.
-_SCALES_TO_COME = InputScales(1, 1, 0)
-
-# By module.
-Fitted = Mapping[str, StoredLayer]
 
 
 @dataclass(frozen=True)
@@ -39,28 +38,34 @@ class Plan:
     # The JSON files, in the order in which they are written.
     documents: dict[str, Any]
     report: Report
+    # By the name of each quantized weight.
+    choices: Mapping[str, Choice] = field(default_factory=dict)
+    # False if data could add nothing to the source's own codes.
+    uses_data: bool = True
 
     def jobs(self) -> list[Job]:
         return [job for jobs in self.shards.values() for job in jobs]
 
     def layers(self) -> dict[str, PlannedLayer]:
-        return {job.module: job.layer for job in self.jobs() if isinstance(job, Quantize)}
+        return {each.module: each.layer for job in self.jobs() for each in job.quantizing}
 
 
 def plan_quantize(
     source: Source, destination: str, options: Options, fitted: Fitted | None = None
 ) -> Plan:
     """With data, the plan is made again once it is `fitted`. A layer not in that is rounded."""
+    options = with_format_for(source, options)
     format = options.writer
-    selection = select(
-        source, options.scheme, options.ignore, split_float_experts=format.splits_float_experts
-    )
-    model = _planned_model(source, selection, options, fitted)
+    if options.kv_cache and not format.holds_kv_cache:
+        raise ValueError(f"the format {format.name} has no place for the scales of --kv-cache")
+    selection = select(source, options)
+    model = planned_model(source, selection, options, fitted)
     verdicts = judge(Evidence(source, selection, model, format), options.loaders_that_count)
     model = replace(model, unpack_at_load=verdicts.unpack_at_load)
 
     layers = {layer.weight.name: layer for layer in model.layers}
     methods = {module + WEIGHT: stored.method for module, stored in (fitted or {}).items()}
+    methods |= {name: repack_rows for name, layer in layers.items() if layer.repacking}
     jobs = [
         Quantize(methods.get(tensor.name, round_rows), format.packing(layers[tensor.name]))
         if tensor.name in layers
@@ -80,12 +85,13 @@ def plan_quantize(
     ]
     share, share_note = _notes.quantized_share(selection)
     reported = [_reported(layer, fitted) for layer in model.layers]
-    notes = [share_note, *_notes.of_quantizing(source, options, model)]
+    notes = [share_note, *_notes.of_quantizing(source, options, selection, model)]
+    notes += format.notes(model)
     if fitted is not None:
         notes += _notes.of_fitting(reported)
-    return _plan(
+    plan = _plan(
         source,
-        jobs,
+        with_stacked_experts(source, jobs) if format.stacks_experts else jobs,
         format.shard_stem,
         documents | {CONFIG_FILE: config},
         reported,
@@ -99,71 +105,31 @@ def plan_quantize(
         tensor_parallel_sizes=verdicts.tensor_parallel_sizes,
         quantized_share=share,
         share_note=share_note,
+        schemes=_scheme_uses(jobs),
         notes=tuple(filter(None, notes)),
+        kv_cache=options.kv_cache,
     )
+    return replace(plan, choices=selection.choices)
 
 
 def _reported(layer: PlannedLayer, fitted: Fitted | None) -> Layer:
     plain = Layer(layer.module, layer.weight.shape, scheme=layer.scheme.name)
+    plain = replace(plain, repacked=layer.repacking is not None)
     if stored := (fitted or {}).get(layer.module):
         return replace(plain, tokens=stored.tokens, fitted=not stored.is_nearest)
     return plain
 
 
-def _input_scales(
-    selection: Selection, options: Options, fitted: Fitted | None, dense: list[str], dtype: DType
-) -> dict[str, InputScales]:
-    if options.calibration is not None:
-        file, modules = options.calibration_file, _modules(selection.tensors)
-        return _static.input_scales(file, options.calibration, dense, modules, dtype)
-    if fitted is None:
-        return dict.fromkeys(dense, _SCALES_TO_COME)
-    found = {name: fitted[name].input_scales if name in fitted else None for name in dense}
-    return _static.loadable_scales("--data", found, dtype)
-
-
-def _planned_model(
-    source: Source, selection: Selection, options: Options, fitted: Fitted | None
-) -> PlannedModel:
-    scheme, dtype = selection.scheme, options.writer.loaded_dtype(source.dtype)
-    drafts = roles.draft_blocks(source.setting("num_hidden_layers"))
-    scales: dict[str, InputScales] = {}
-    if scheme.activations == "static":
-        # An expert sees too few tokens to be calibrated, and no loader takes a static one.
-        # Calibration never runs a draft block.
-        dense = [
-            name
-            for name in _modules(selection.chosen)
-            if not (roles.ROUTED_EXPERT.match(name) or drafts.pattern.match(name))
-        ]
-        scales = _input_scales(selection, options, fitted, dense, dtype)
-    without_scales = scheme.per_token() if scheme.activations == "static" else scheme
-    biases = {tensor.name: tensor for tensor in selection.tensors if tensor.name.endswith(".bias")}
-    layers = []
-    for weight in selection.chosen:
-        module = weight.name.removesuffix(WEIGHT)
-        own = scheme if module in scales else without_scales
-        bias = biases.get(f"{module}.bias")
-        layers.append(PlannedLayer(weight, own, dtype, bias, scales.get(module)))
-
-    in_float = _modules(
-        tensor
-        for tensor in selection.tensors
-        if len(tensor.shape) == 2 and selection.reasons.get(tensor.name, EMBEDDING) != EMBEDDING
+def _scheme_uses(jobs: Iterable[Job]) -> tuple[SchemeUse, ...]:
+    layers, sizes = Counter[Scheme](), Counter[Scheme]()
+    for job in jobs:
+        for each in job.quantizing:
+            layers[each.scheme] += 1
+            sizes[each.scheme] += _output_bytes(each)
+    return tuple(
+        SchemeUse(scheme.name, scheme.group_size, not scheme.symmetric, layers[scheme], size)
+        for scheme, size in sizes.most_common()
     )
-    in_float += selection.fused_float_experts
-    # A tied head is in no file, and a draft head may be in one that is only copied.
-    parts = [roles.HEAD, roles.PREDICTOR]
-    if roles.TOWER in selection.rules and any(map(roles.TOWER.pattern.match, in_float)):
-        parts.append(roles.TOWER)
-    has_more_weights = sum(file.endswith(".safetensors") for file in source.files) > len(
-        source.shards
-    )
-    if has_more_weights and not any(drafts.pattern.match(layer.module) for layer in layers):
-        parts.append(drafts)
-    in_float = [module for module in in_float if not roles.rule_for(module, parts)]
-    converts_floats = family_of(source.model_types).converts_floats
-    return PlannedModel(scheme, layers, in_float, parts, renames(source), converts_floats)
 
 
 def plan_dequantize(source: Source, destination: str, dtype: DType | None) -> Plan:
@@ -258,7 +224,3 @@ def _shards(jobs: Sequence[Job], stem: str) -> dict[str, list[Job]]:
 
 def _output_bytes(job: Job) -> int:
     return sum(spec.nbytes for spec in job.outputs().values())
-
-
-def _modules(tensors: Iterable[StreamedTensor]) -> list[str]:
-    return [tensor.name.removesuffix(WEIGHT) for tensor in tensors if tensor.name.endswith(WEIGHT)]

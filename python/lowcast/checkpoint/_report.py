@@ -20,6 +20,8 @@ class Layer:
     """Those of the data that reached it. None without data, or if it is no one block's own."""
     fitted: bool = False
     """True if the data chose its codes. They then have a lower SQNR by design."""
+    repacked: bool = False
+    """True if it keeps the codes and scales of a source that was quantized already."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,21 @@ class Kept:
     reason: str
     remedy: str | None = None
     """What would get it quantized, if its shape is the obstacle."""
+
+
+@dataclass(frozen=True, slots=True)
+class SchemeUse:
+    """The layers that have one scheme."""
+
+    name: str
+    group_size: int | None
+    asymmetric: bool
+    layers: int
+    bytes: int
+
+    def __str__(self) -> str:
+        groups = f" in groups of {self.group_size}" if self.group_size else ""
+        return f"{'asymmetric ' * self.asymmetric}{self.name}{groups}"
 
 
 @dataclass(frozen=True)
@@ -99,7 +116,7 @@ class Report:
     source: str
     destination: str
     scheme: str | None
-    """None for a plain float model."""
+    """The one that was named for the model. None for a plain float model."""
     format: str
     group_size: int | None
     dtype: str
@@ -127,6 +144,10 @@ class Report:
     """None without data."""
     held_out: HeldOut | None = None
     """None without data, and in a plan."""
+    schemes: tuple[SchemeUse, ...] = ()
+    """Every scheme that some layer has, the one with the most bytes first."""
+    kv_cache: str | None = None
+    """The format in which loaders are to cache keys and values, or None for the model's own."""
 
     def worst_layers(self, count: int = 5) -> list[Layer]:
         """The layers with the lowest SQNR, lowest first."""

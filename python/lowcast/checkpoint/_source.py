@@ -3,17 +3,19 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lowcast._files.bounded_json import read_object
 from lowcast._files.model_files import WEIGHTS_KEY, ModelFiles
-from lowcast._files.model_folder import CONFIG_FILE, ModelFolder
+from lowcast._files.model_folder import CONFIG_FILE
 from lowcast._files.safetensors import PACKED_BITS, Tensor
-from lowcast.checkpoint._formats import READABLE, SETTINGS_FILES
-from lowcast.checkpoint._formats.format import Format, StoredModel
+from lowcast._models.families import family_of
+from lowcast._models.roles import HEAD, WEIGHT
+from lowcast.checkpoint._formats.detection import find_format, is_codes
+from lowcast.checkpoint._formats.format import StoredModel
 from lowcast.checkpoint._local_paths import without_local_paths
 from lowcast.checkpoint._streamed import (
     MODEL_DTYPES,
@@ -21,11 +23,19 @@ from lowcast.checkpoint._streamed import (
     PlainTensor,
     StreamedTensor,
     SubByteTensor,
+    TransposedStack,
 )
 
 # Where a model of several parts keeps its language model's settings.
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
-_LEFTOVER_SCALE = re.compile(r"(\.([qkv]|kv|input)_scale|[._]activation_scale|\.qscale_act)$")
+_LEFTOVER_SCALE = re.compile(
+    r"(\.([qkv]|kv|prob|input|input_global)_scale|[._]activation_scale|\.qscale_act"
+    r"|_proj(_input|\.output)_scale|\.[qkv]_zero_point|\.[kv]_proj\.[kv]_bias)$"
+)
+# These mean nothing without the codes that they belong to.
+_PART_OF_CODES = re.compile(
+    r"[._](qzeros|g_idx|weight_scale_2|weight_global_scale|pre_quant_scale)$"
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,8 @@ class Source:
     files: Collection[str]
     # Present if its settings say that it is quantized.
     stored: StoredModel | None = None
+    # False while only the headers of a hub model are here.
+    is_readable: bool = True
 
     @property
     def model_types(self) -> list[str]:
@@ -86,20 +98,24 @@ def read_source(name: str, model: ModelFiles) -> Source:
             f"save the one that counts as {CONFIG_FILE}"
         )
     settings = [part.pop("quantization_config", None) for part in nested_configs(config)]
-    format, own_settings = _find_format(name, folder, next(filter(None, settings), None))
-
     tensors = {tensor.name: tensor for tensor in model.tensors if isinstance(tensor, Tensor)}
+    format, own_settings = find_format(name, folder, next(filter(None, settings), None), tensors)
+
     plain = dict(tensors)
     decoded = format.take_weights(name, own_settings, plain) if format else []
+    if format and format.transposes_conv1d:
+        decoded = _as_in_the_float_model(config, decoded)
+    if format and format.writes_zero_biases and model.is_readable:
+        _drop_added_biases(config, decoded, plain)
     dropped = [key for key in plain if format and _LEFTOVER_SCALE.search(key)]
     for key in dropped:
         del plain[key]
-    by_origin: dict[str, StreamedTensor] = {
-        key: SubByteTensor(tensor) if tensor.dtype in PACKED_BITS else PlainTensor(tensor)
-        for key, tensor in plain.items()
-    }
-    by_origin |= {tensor.origin.name: tensor for tensor in decoded}
-    _refuse_stray_codes(plain)
+    streamed: list[StreamedTensor] = [
+        SubByteTensor(tensor) if tensor.dtype in PACKED_BITS else PlainTensor(tensor)
+        for tensor in plain.values()
+    ]
+    places = {key: place for place, key in enumerate(tensors)}
+    _refuse_stray_codes(plain, is_quantized=format is not None)
 
     return Source(
         name=name,
@@ -110,7 +126,7 @@ def read_source(name: str, model: ModelFiles) -> Source:
             ).encode()
         ).hexdigest(),
         dtype=_model_dtype(config, plain),
-        tensors=[by_origin[key] for key in tensors if key in by_origin],
+        tensors=sorted([*streamed, *decoded], key=lambda tensor: places[tensor.origin.name]),
         shards=list(dict.fromkeys(tensor.path for tensor in tensors.values())),
         stored_bytes=sum(tensor.nbytes for tensor in tensors.values()),
         quantization=format.title if format and decoded else None,
@@ -118,6 +134,7 @@ def read_source(name: str, model: ModelFiles) -> Source:
         fetch=folder.fetch,
         files=folder.files,
         stored=StoredModel(name, format, own_settings, decoded, tensors) if format else None,
+        is_readable=model.is_readable,
     )
 
 
@@ -127,36 +144,47 @@ def nested_configs(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [config, *(c for part in inner if isinstance(part, dict) for c in nested_configs(part))]
 
 
-def _find_format(name: str, folder: ModelFolder, in_config: Any) -> tuple[Format | None, Any]:
-    """How the checkpoint is quantized, and that format's settings."""
-    for file, format in SETTINGS_FILES.items():
-        if file in folder.files:
-            return format, read_object(folder.fetch(file))
-    if in_config is None:
-        return None, None
-    method = in_config.get("quant_method") if isinstance(in_config, dict) else None
-    for format in READABLE:
-        if format.quant_method and format.quant_method == method:
-            return format, in_config
-    *others, last = (format.title for format in READABLE)
-    raise ValueError(
-        f"{name}: quantized with the method {method!r}; lowcast reads float, "
-        f"{', '.join(others)} and {last} checkpoints"
-    )
+def _as_in_the_float_model(
+    config: dict[str, Any], weights: Sequence[StreamedTensor]
+) -> Sequence[StreamedTensor]:
+    if not family_of(str(part.get("model_type")) for part in nested_configs(config)).conv1d:
+        return weights
+    return [
+        each
+        if HEAD.pattern.match(each.name.removesuffix(WEIGHT))
+        else TransposedStack(each.name, each)
+        for each in weights
+    ]
 
 
-def _refuse_stray_codes(tensors: Mapping[str, Tensor]) -> None:
+def _drop_added_biases(
+    config: dict[str, Any], weights: Sequence[StreamedTensor], tensors: dict[str, Tensor]
+) -> None:
+    """A model that has no place for them may not load. No trained bias is all zeros."""
+    names = [f"{weight.name.removesuffix(WEIGHT)}.bias" for weight in weights]
+    settings = (item for part in nested_configs(config) for item in part.items())
+    wants_biases = any("bias" in key and value is True for key, value in settings)
+    if wants_biases or not all(name in tensors for name in names):
+        return
+    for name in names:
+        if name.endswith("_proj.bias") and not tensors[name].as_bytes().read().any():
+            del tensors[name]
+
+
+def _refuse_stray_codes(tensors: Mapping[str, Tensor], *, is_quantized: bool) -> None:
     # A packed tensor is copied as it is, and so are its scales.
     packed = {t.name.rpartition(".")[0] for t in tensors.values() if t.dtype in PACKED_BITS}
     for tensor in tensors.values():
         if "scale" in tensor.name and tensor.name.rpartition(".")[0] in packed:
             continue
-        is_weight = tensor.name.endswith((".weight", ".weight_packed", ".qweight"))
-        if tensor.dtype.name.startswith("float8") or (is_weight and tensor.dtype.kind in "iu"):
+        if is_codes(tensor):
             raise ValueError(
                 f"{tensor.path}: tensor {tensor.name!r} is stored as {tensor.dtype.name}, but "
                 "its scale, or the config that says how to decode it, is missing"
             )
+    for tensor in tensors.values() if is_quantized else ():
+        if _PART_OF_CODES.search(tensor.name):
+            raise ValueError(f"{tensor.path}: tensor {tensor.name!r} has no quantized weight")
 
 
 def _model_dtype(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> DType:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from lowcast._models import roles
-from lowcast.checkpoint._layers import PlannedModel
+from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
+from lowcast.checkpoint._loader_limits import expert_columns
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._source import Source
 
@@ -31,13 +32,14 @@ def sizes(source: Source, model: PlannedModel) -> list[int]:
         key_heads = 1
     counts = list(_counts(source))
     layers = {
-        (roles.last_part(layer.module), layer.weight.shape, layer.scheme) for layer in model.layers
+        (roles.last_part(layer.module), layer.weight.shape, layer.scheme, _least_columns(layer))
+        for layer in model.layers
     }
 
-    def fits(name: str, shape: tuple[int, ...], scheme: Scheme, devices: int) -> bool:
+    def fits(name: str, shape: tuple[int, ...], scheme: Scheme, least: int, devices: int) -> bool:
         rows, columns = shape
         if name in roles.SPLIT_BY_COLUMNS:
-            return columns % (devices * (scheme.block_columns or 1)) == 0
+            return columns % (devices * least) == 0
         # With more devices than heads, heads are copied.
         key_devices = min(devices, key_heads or devices)
         parts = [(rows, devices)] * (name in roles.SPLIT_BY_ROWS)
@@ -48,7 +50,7 @@ def sizes(source: Source, model: PlannedModel) -> list[int]:
         elif name in roles.QUERY_KEY_VALUE and heads and key_heads:
             head_rows = rows // (heads + 2 * key_heads)
             parts = [(heads * head_rows, devices), (key_heads * head_rows, key_devices)]
-        return all(size % (count * scheme.block_rows) == 0 for size, count in parts)
+        return all(size % (count * scheme.row_multiple) == 0 for size, count in parts)
 
     return [
         devices
@@ -57,6 +59,11 @@ def sizes(source: Source, model: PlannedModel) -> list[int]:
         and (key_heads is None or key_heads % devices == 0 or (heads and devices % key_heads == 0))
         and all(fits(*layer, devices) for layer in layers)
     ]
+
+
+def _least_columns(layer: PlannedLayer) -> int:
+    tile = expert_columns(layer.scheme) if roles.ROUTED_EXPERT.match(layer.module) else 1
+    return max(tile, layer.scheme.column_multiple)
 
 
 def _counts(source: Source) -> Iterator[int]:

@@ -101,14 +101,16 @@ def test_we_decode_what_compressed_tensors_encodes(convert, out, scheme):
     config = QuantizationConfig.model_validate(read_json(out)["quantization_config"])
     compressor = BaseCompressor.get_value_from_registry(config.format)
     group = config.config_groups["group_0"]
-    scale = load_file(out / "model.safetensors")[f"{WEIGHT}_scale"]
+    stored = layer(load_file(out / "model.safetensors"), DOWN_PROJ)
+    scale, divisor = stored["weight_scale"], stored.get("weight_global_scale")
     if scheme.startswith("mx"):
         scale = torch.exp2(scale.float() - 127)
     ours = decoded(out)[WEIGHT]
     # In float32, since its quotient would otherwise be rounded twice.
-    theirs = compressor.compress(
-        {"weight": to_torch(tensors[WEIGHT]).float(), "weight_scale": scale.float()}, group
-    )
+    state = {"weight": to_torch(tensors[WEIGHT]).float(), "weight_scale": scale.float()}
+    if divisor is not None:
+        state["weight_global_scale"] = divisor
+    theirs = compressor.compress(state, group)
     save_file({f"{DOWN_PROJ}.{key}": x for key, x in theirs.items()}, out / "model.safetensors")
     np.testing.assert_array_equal(decoded(out)[WEIGHT], ours)
 
@@ -173,7 +175,7 @@ def test_the_bytes_depend_on_neither_pieces_nor_threads(
     first, expected = convert(tensors, scheme), contents(out)
     floats = decoded(out)
     lowcast.set_num_threads(3)
-    monkeypatch.setattr(_streamed, "_PIECE_ELEMENTS", 20_000)
+    monkeypatch.setattr(_streamed.tensors, "_PIECE_ELEMENTS", 20_000)
     assert convert(tensors, scheme, force=True).sqnr_db == pytest.approx(first.sqnr_db)
     assert contents(out) == expected
     assert_same_bits(tuple(decoded(out).values()), tuple(floats.values()))
@@ -245,12 +247,12 @@ def test_ascend_dynamic(convert, out, shards):
     assert sqnr_db(tensors[WEIGHT], values) > 41
     assert_same_bits(decoded(out, "float32")[WEIGHT], values)
     assert contents(out.with_name("float")).keys().isdisjoint([DESCRIPTION, *files, *index])
-    assert [loader.name for loader in report.loaders if loader.loads] == ["vllm-ascend"]
+    assert [loader.name for loader in report.loaders[:3] if loader.loads] == ["vllm-ascend"]
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 def test_ascend_static_computes_the_layer(convert, out, dtype, monkeypatch):
-    monkeypatch.setattr(_streamed, "_PIECE_ELEMENTS", 5000)
+    monkeypatch.setattr(_streamed.tensors, "_PIECE_ELEMENTS", 5000)
     tensors = llama(dtype=dtype)
     report = convert(tensors, "w8a8-static", shards=2, format="ascend")
     stored, labels = read_tensors(out), read_json(out, DESCRIPTION)
@@ -267,7 +269,7 @@ def test_ascend_static_computes_the_layer(convert, out, dtype, monkeypatch):
     assert labels["model_quant_type"] == "W8A8"
     scale, offset = parts["input_scale"], parts["input_offset"]
     loaded_as = "float16" if dtype == "float16" else "bfloat16"
-    assert f"--dtype {loaded_as}" in report.loaders[-1].note
+    assert f"--dtype {loaded_as}" in report.loaders[2].note
     assert (scale, offset) == (np.array(4.4 / 255, loaded_as).astype(np.float32), -64)
 
     deq_scale = parts["deq_scale"]
@@ -358,7 +360,7 @@ def test_a_bias_beyond_int32_is_refused(convert):
 def test_fp8_with_partial_blocks_and_scales_in_another_shard(
     tmp_path, convert, out, scale_dtype, monkeypatch
 ):
-    monkeypatch.setattr(_streamed, "_PIECE_ELEMENTS", 10_000)
+    monkeypatch.setattr(_streamed.tensors, "_PIECE_ELEMENTS", 10_000)
     kept = "model.layers.0.self_attn.kv_b_proj.weight"
     original = weights({WEIGHT: (576, 200), kept: (130, 129), "model.norm.weight": (8,)})
     stored, values = as_fp8(original, [WEIGHT, kept], scale_dtype=scale_dtype)
@@ -464,9 +466,9 @@ def test_values_that_the_new_type_cannot_hold_are_refused(convert, out):
     ("change", "extra", "cause"),
     [
         (lambda s, w: w.update(symmetric=False), {}, "asymmetric weights"),
-        (lambda s, w: w.update(num_bits=8), {}, "8 bits in the format 'pack-quantized'"),
+        (lambda s, w: w.update(num_bits=8), {}, "does not fit 8 bits in groups"),
         (lambda s, w: s.update(transform_config={"a": 1}), {}, "a transform_config"),
-        (lambda s, w: s.update(quant_method="awq"), {}, "the method 'awq'"),
+        (lambda s, w: s.update(quant_method="hqq"), {}, "the method 'hqq'"),
         (lambda s, w: None, {"weight_g_idx": np.arange(256)}, "weight_g_idx"),
         (lambda s, w: None, {"weight_shape": np.array([128, 250])}, r"should hold \[128, 256\]"),
     ],

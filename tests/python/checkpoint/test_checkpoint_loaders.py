@@ -45,7 +45,7 @@ def convert(tmp_path, out):
         config = {"model_type": "novel"} | (config or {})
         source = write_model(tmp_path / "source", tensors or llama(), **config)
         report = quantize(source, out, scheme, force=True, **options)
-        return {loader.name: loader for loader in report.loaders}
+        return {loader.name: loader for loader in report.loaders if loader.name != "lowcast"}
 
     return run
 
@@ -69,6 +69,14 @@ def test_a_family_that_no_trial_had_is_untried(convert, out):
     assert answers(loaders) == [None, None, None]
     assert all("'novel'" in loader.note and not loader.tried for loader in loaders.values())
     assert unpacks(out)
+
+
+@pytest.mark.parametrize(("model_type", "loads"), [("llama", True), ("novel", None)])
+def test_lowcasts_own_answer_depends_on_the_family(tmp_path, out, model_type, loads):
+    source = write_model(tmp_path / "source", llama(), model_type=model_type)
+    own = quantize(source, out, "w8a8", format="ascend").loaders[-1]
+    assert (own.name, own.loads, own.tried) == ("lowcast", loads, bool(loads))
+    assert own.usage in (out / "README.md").read_text()
 
 
 def test_each_loader_gets_the_outcome_of_its_trial(family, convert, out):

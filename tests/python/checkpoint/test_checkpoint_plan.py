@@ -237,7 +237,7 @@ def test_the_way_out_of_a_misfit_works(convert):
         (weights({"h.0.attn.c_attn.weight": (8, 24)}), {}, "stores its weights transposed"),
         (llama(), {"scheme": "int8"}, "no scheme 'int8'; choose from w8a8"),
         (llama(), {"format": "gguf"}, "no format 'gguf'"),
-        (llama(), {"scheme": "fp8", "format": "ascend"}, "ascend has w8a8 and w8a8-static"),
+        (llama(), {"scheme": "fp8", "format": "ascend"}, "ascend has w8a8, .*, not fp8"),
         (llama(), {"group_size": 64}, "a group size is for the scheme w4a16"),
         (llama(), {"scheme": "w4a16", "group_size": 12}, "multiple of 8, got 12"),
         (llama(), {"scheme": "w4a16", "group_size": 0}, "positive multiple of 8, got 0"),
@@ -285,8 +285,9 @@ def moe_config(model_type, hidden):
 def test_fused_experts_are_quantized_one_by_one(
     tmp_path, convert, out, monkeypatch, model_type, layout, joined, hidden, inner
 ):
-    for name in ("_PIECE_ELEMENTS", "_TRANSPOSED_PIECE_ELEMENTS", "_TRANSPOSED_BAND_ELEMENTS"):
-        monkeypatch.setattr(_streamed, name, 700)
+    monkeypatch.setattr(_streamed.tensors, "_PIECE_ELEMENTS", 700)
+    for name in ("_TRANSPOSED_PIECE_ELEMENTS", "_TRANSPOSED_BAND_ELEMENTS"):
+        monkeypatch.setattr(_streamed.stacks, name, 700)
     single, fused = fused_experts(hidden, inner, **layout)
     quantize(write_model(tmp_path / "single", single), tmp_path / "expected", "w8a8")
     assert names(convert(fused, config=moe_config(model_type, hidden))) == set(projections(single))

@@ -23,9 +23,10 @@ from lowcast.checkpoint import dequantize, quantize
 
 STATIC = "w8a8-static"
 ALL = [*SCHEMES, STATIC]
-WEIGHTS_ONLY = ("w4a16", "mxfp8", "mxfp4")
+WEIGHTS_ONLY = ("w4a16", "mxfp8", "mxfp4", "nvfp4a16", "w8a16")
 # Of the logits, in dB: the weights' own SQNR, less 8 to 13 for activations and for depth.
 NEAR = {"w8a8": 29, STATIC: 29, "fp8": 19, "fp8-block": 19, "mxfp8": 21, "w4a16": 10, "mxfp4": 10}
+NEAR |= {"nvfp4a16": 10, "w8a16": 29}
 
 
 @pytest.fixture(scope="module")

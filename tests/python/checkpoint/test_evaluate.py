@@ -44,7 +44,8 @@ def work(tmp_path_factory):
     checkpoint.calibrate(folder / "source", folder / "text.jsonl", output=folder / "scales.json")
     for name, scheme in SCHEMES.items():
         scales = folder / "scales.json" if scheme.activations == "static" else None
-        checkpoint.quantize(folder / "source", folder / name, name, calibration=scales)
+        data = folder / "text.jsonl" if scheme.activations == "local" else None
+        checkpoint.quantize(folder / "source", folder / name, name, calibration=scales, data=data)
     return folder
 
 

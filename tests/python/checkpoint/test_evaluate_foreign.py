@@ -189,10 +189,10 @@ def test_a_group_that_would_be_measured_wrongly_is_refused(groups, words, copy_o
 @pytest.mark.parametrize(
     ("name", "settings", "words"),
     [
-        ("w4a16", {"kv_cache_scheme": {"num_bits": 8}}, "a kv_cache_scheme"),
+        ("w4a16", {"kv_cache_scheme": {"num_bits": 8}}, "the kv_cache_scheme"),
         ("w4a16", {"transform_config": {"config_groups": {}}}, "a transform_config"),
-        ("fp8", {"quant_method": "fp8", "scale_fmt": "ue8m0"}, "the scale_fmt 'ue8m0'"),
-        ("fp8", {"quant_method": "fp8", "kv_cache_scheme": "static"}, "the kv_cache_scheme"),
+        ("fp8", {"quant_method": "fp8", "scale_fmt": "ue5m3"}, "the scale_fmt 'ue5m3'"),
+        ("fp8", {"quant_method": "fp8", "kv_cache_scheme": "dynamic"}, "the kv_cache_scheme"),
         ("ascend", {"kv_cache_type": "C8"}, f"kv_cache_type in its {DESCRIPTION}"),
     ],
 )

@@ -85,7 +85,7 @@ def gain(model, tmp_path, **options):
 def test_every_scheme_is_nearer_to_the_float_model(saved, convert, tmp_path, scheme):
     source, model = saved("llama")
     report = convert(source, scheme)
-    dtype = torch.bfloat16 if scheme.startswith("mx") else torch.float32
+    dtype = torch.bfloat16 if scheme.startswith(("mx", "nv")) else torch.float32
     assert gain(model, tmp_path, dtype=dtype) > 1.1
     assert all(layer.fitted and layer.tokens == 1024 for layer in report.layers)
     assert report.held_out.kl < report.held_out.plain_kl

@@ -19,7 +19,9 @@ from lowcast.checkpoint._with_data import blocks
 from text_models import save_model
 
 FLOAT32 = np.dtype("float32")
-INT4 = SimpleNamespace(scheme=find_scheme("w4a16", 32), dtype=FLOAT32, module="a layer")
+INT4 = SimpleNamespace(
+    scheme=find_scheme("w4a16", 32), dtype=FLOAT32, module="a layer", global_scale=None
+)
 OTHER_TOKENS = torch.from_numpy(narrow_tokens((8, 64), seed=1)).index_fill(1, torch.tensor(0), 1)
 
 

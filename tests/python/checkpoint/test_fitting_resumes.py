@@ -17,6 +17,7 @@ from text_models import save_model
 
 STATE = Path("out.lowcast-partial/fitting")
 OPTIONS = {"scheme": "w8a8-static", "data": "text.txt", "tokens": 256, "length": 64}
+REFUSAL = r"out\.lowcast-partial: holds the unfinished work .* or delete this folder to start anew"
 
 
 @pytest.fixture(scope="module")
@@ -34,13 +35,13 @@ def _in_a_copy(prepared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def interrupt(stage, block):
+def interrupt(stage, block, **changes):
     def stop(*progress):
         if progress[:2] == (stage, block):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        quantize("source", "out", **OPTIONS, on_block=stop)
+        quantize("source", "out", **OPTIONS | changes, on_block=stop)
 
 
 def resumed_blocks():
@@ -83,7 +84,7 @@ KILL_POINTS = {
     "fitting/block-0/layers.safetensors": 0,
     "fitting/streams-2/seal": 1,
     "fitting/block-1/seal": 2,
-    "fitting/held-out": 3,
+    "fitting/result-held-out": 3,
     "output/model.safetensors": 3,
 }
 # Each conversion that is killed is a fork, so that torch is imported once.
@@ -149,7 +150,7 @@ def test_an_error_of_torch_names_the_block_and_keeps_those_before(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("full_from", "count"), [("streams-2", 1), ("block-1", 1), ("held-out", 3)]
+    ("full_from", "count"), [("streams-2", 1), ("block-1", 1), ("result-held-out", 3)]
 )
 def test_after_a_full_disk_it_goes_on(monkeypatch, full_from, count):
     def until_full(*arguments, real=os.pwrite):
@@ -178,19 +179,58 @@ def test_a_torn_state_is_made_again(damage):
     assert_resumes(0)
 
 
-@pytest.mark.parametrize("change", [{"length": 32}, {"format": "ascend"}, {"ignore": "o_proj"}])
-def test_other_options_start_again(change):
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"length": 32},
+        {"format": "ascend"},
+        {"ignore": "o_proj", "force": True},
+        {"scheme": "w8a8", "data": None, "tokens": None, "length": None},
+    ],
+)
+def test_other_options_are_refused_and_cost_no_block(change):
     interrupt("fitting", 1)
-    assert first_block(**change) == 0
+    with pytest.raises(FileExistsError, match=REFUSAL):
+        quantize("source", "out", **OPTIONS | change)
+    assert_resumes(1)
 
 
-def test_other_text_or_other_weights_start_again():
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: write_narrow_text(Path("text.txt"), 400, seed=1),
+        lambda: Path("source/model.safetensors").touch(),
+    ],
+)
+def test_other_text_or_other_weights_start_again_once_the_folder_is_deleted(change):
     interrupt("fitting", 1)
-    write_narrow_text(Path("text.txt"), 400, seed=1)
+    change()
+    with pytest.raises(FileExistsError, match=REFUSAL):
+        resumed_blocks()
+    shutil.rmtree(STATE.parent)
     assert first_block() == 0
-    interrupt("fitting", 1)
-    Path("source/model.safetensors").touch()
-    assert first_block() == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "stop"),
+    [
+        ({"scheme": "nvfp4", "kv_cache": "fp8"}, ("measuring", 1)),
+        ({"scheme": "w4a16", "asymmetric": True, "size": "140kB"}, ("fitting", 2)),
+    ],
+)
+def test_global_scales_zero_points_choices_and_caches_outlast_an_interruption(options, stop):
+    assert len(quantize("source", "whole", **OPTIONS | options).schemes) == 1 + ("size" in options)
+    interrupt(*stop, **options)
+    stages = set()
+    quantize("source", "out", **OPTIONS | options, on_block=lambda stage, *_: stages.add(stage))
+    assert stages == {"fitting", "measuring"}
+    assert contents(Path("out")) == contents(Path("whole"))
+
+
+def test_a_cache_can_be_added_to_the_finished_blocks():
+    interrupt("measuring", 1)
+    report = quantize("source", "out", **OPTIONS, kv_cache="fp8")
+    assert (report.fitting.resumed_blocks, report.kv_cache) == (3, "fp8")
 
 
 def test_the_same_text_under_another_name_goes_on():

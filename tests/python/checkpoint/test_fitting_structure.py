@@ -34,7 +34,7 @@ def structure(tmp_path):
             }
             probe = Probe(block, sample)
             stages = find_stages(probe, planned)
-            feeders = find_feeders(probe, stages, planned)
+            feeders = find_feeders(probe, stages, planned, stages)
         return stages, {
             short(stage.first): f"norm+{each.offset}"
             if isinstance(each, Norm)

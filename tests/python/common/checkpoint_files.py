@@ -12,7 +12,7 @@ from lowcast._files.activation_scales import ActivationScales, InputScales
 from lowcast._files.model_files import open_model
 from support import normal
 
-SCHEMES = ["w8a8", "fp8", "fp8-block", "w4a16", "mxfp8", "mxfp4"]
+SCHEMES = ["w8a8", "fp8", "fp8-block", "w4a16", "mxfp8", "mxfp4", "nvfp4a16", "w8a16"]
 INDEX = "model.safetensors.index.json"
 Q_PROJ, DOWN_PROJ = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.down_proj"
 

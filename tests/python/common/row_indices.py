@@ -49,6 +49,11 @@ QUANTIZERS = {
         for mode in ("pertoken", "perchannel", "pertensor")
     },
     **{f"mx {format}": _microscaled(format) for format in ("float8_e5m2", "float4_e2m1fn")},
+    "nvfp4": lambda x, _: lowcast.nvfp4_quant(x, global_scale=0.01),
+    "a global scale per tensor": lambda x, _: lowcast.quantize(x, "int8", 2, 1, global_scale=0.01),
+    "a global scale per row": lambda x, _: lowcast.quantize(
+        x, "int8", 2, axis=0, global_scale=0.01
+    ),
     "block_quant": lambda x, rng: lowcast.block_quant(
         np.atleast_2d(x), "float8_e4m3fn", rng.integers(1, 5, 2)
     ),

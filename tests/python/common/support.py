@@ -60,9 +60,10 @@ def to_torch(array):
 def arrays_of(result):
     """The arrays in any operator's result."""
     if isinstance(result, lowcast.QuantizedTensor):
-        result = (result.codes, result.scale, result.zero_point)
-    parts = result if isinstance(result, tuple) else (result,)
-    return [np.asarray(part) for part in parts if part is not None]
+        result = (result.codes, result.scale, result.zero_point, result.global_scale)
+    if not isinstance(result, tuple):
+        return [] if result is None else [np.asarray(result)]
+    return [array for part in result for array in arrays_of(part)]
 
 
 def assert_same_bits(actual, expected):

@@ -8,6 +8,7 @@ import torch
 import lowcast.torch as lt
 
 E4M3 = "float8_e4m3fn"
+WITH_A_FIXED_WEIGHT = ("grouped_linear", "half_linear", "linear", "weight_rows")
 
 
 def ramp(count, beside):
@@ -30,6 +31,11 @@ def _matrix(x):
 def _mx_round_trip(x):
     codes, scale = lt.mx_quant(x, "float4_e2m1fn", block_size=4)
     return lt.dequantize(codes, "float4_e2m1fn", scale, block=4, dtype=torch.bfloat16)
+
+
+def _nvfp4_round_trip(x):
+    codes, scale, global_scale = lt.nvfp4_quant(x, search=True)
+    return lt.dequantize(codes, "float4_e2m1fn", scale, block=16, global_scale=global_scale)
 
 
 def _experts(x):
@@ -55,7 +61,7 @@ def _per_channel_pool(x):
     return lt.quantized_adaptive_avg_pool2d(lt.cast(x, "uint8"), (None, 2), zero_point)
 
 
-CALLS = {
+ON_GPU = {
     "cast": lambda x: lt.cast(x, E4M3),
     "cast to 4 bits": lambda x: lt.cast(x, "float4_e2m1fn", rounding="floor"),
     "decode": lambda x: lt.decode(lt.cast(x, "hifloat8"), "hifloat8", torch.float16),
@@ -63,6 +69,7 @@ CALLS = {
     "decode 4 bits": lambda x: lt.decode(lt.cast(x, "int4"), "int4"),
     "quantize": lambda x: lt.quantize(x, "uint8", ramp(x.shape[1], x), 99, axis=1),
     "dequantize": lambda x: lt.dequantize(_int8(x), "int8", 0.02, -3),
+    "global scale": lambda x: lt.quantize(x, "int8", ramp(x.shape[1], x), axis=1, global_scale=3),
     "squared_error": lambda x: lt.squared_error(x, _int8(x), "int8", 0.02, -3),
     "pertoken": lambda x: lt.dynamic_quant(x),
     "perchannel": lambda x: lt.dynamic_quant(x, "int4", mode="perchannel", symmetric=False),
@@ -82,6 +89,15 @@ CALLS = {
     "pool": lambda x: lt.adaptive_avg_pool2d(x, (None, 3)),
     "pool backward": lambda x: torch.ops.lowcast.adaptive_avg_pool2d_backward(x, (7, 3)),
     "pool codes": _per_channel_pool,
+}
+CALLS = ON_GPU | {
+    "zero points": lambda x: lt.block_quant(x, "int4", (2, 4), symmetric=False, search=True),
+    "nvfp4_quant": lambda x: lt.nvfp4_quant(x),
+    "nvfp4 round trip": _nvfp4_round_trip,
+    "rms_norm": lambda x: lt.rms_norm(x, ramp(x.shape[-1], x), residual=-2 * x, return_rstd=True),
+    "rms_norm_quant": lambda x: lt.rms_norm_quant(x, format="int4", mode="static", scale=3),
+    "swiglu": lambda x: lt.swiglu(x, gate="even", limit=1.0),
+    "swiglu_quant": lambda x: lt.swiglu_quant(x),
 }
 
 

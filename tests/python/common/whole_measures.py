@@ -26,7 +26,7 @@ def load(folder):
     return getattr(tf, name).from_pretrained(folder, **options)
 
 
-class _InFloat32(torch.overrides.TorchFunctionMode):
+class InFloat32(torch.overrides.TorchFunctionMode):
     """MX weights are always unpacked to bfloat16, which holds them exactly."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -38,7 +38,7 @@ class _InFloat32(torch.overrides.TorchFunctionMode):
 @torch.no_grad()
 def outputs(model, **options):
     labels = {"labels": TOKENS} if model.config.is_encoder_decoder else {}
-    with _InFloat32():
+    with InFloat32():
         return model(TOKENS, **labels, **options)
 
 

@@ -14,9 +14,9 @@ from lowcast._files.model_files import ModelFiles, ReadableTensor
 from lowcast.checkpoint._compare.candidates import Candidate
 from lowcast.checkpoint._formats import DEFAULT_FORMAT
 from lowcast.checkpoint._jobs import Quantize
+from lowcast.checkpoint._like_the_source import plan_like_the_source
 from lowcast.checkpoint._methods.nearest import nearest
 from lowcast.checkpoint._options import OWN_LOADER, Options, read_options
-from lowcast.checkpoint._plan import plan_quantize
 from lowcast.checkpoint._schemes import SCHEMES, Scheme
 from lowcast.checkpoint._source import read_source
 from lowcast.checkpoint._streamed import DType, StreamedTensor
@@ -31,6 +31,8 @@ class PlannedScheme:
     layers: int = 0
     bytes: int | None = None
     refusal: str | None = None
+    # Those of the converted whose codes it keeps, from a source that is quantized already.
+    repacked: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class _DecodedView:
         return self._tensor.read(start * step, stop * step, self.dtype).reshape(-1, *self.shape[1:])
 
 
-def read_schemes(group_size: int | None) -> list[Options]:
+def read_schemes(group_size: int | None, asymmetric: bool | None = None) -> list[Options]:
     """Those whose weights differ. No loader's limits apply to them."""
     return [
         read_options(
@@ -69,9 +71,10 @@ def read_schemes(group_size: int | None) -> list[Options]:
             (),
             OWN_LOADER,
             None,
+            asymmetric=asymmetric and scheme.takes_zero_points,
         )
         for name, scheme in SCHEMES.items()
-        if scheme.activations != "static"
+        if not (scheme.needs_data or scheme.activation_format)
     ]
 
 
@@ -92,7 +95,7 @@ def as_checkpoint(name: str, model: ModelFiles, schemes: Sequence[Options]) -> C
     parts: dict[str, dict[str, StreamedTensor]] = defaultdict(dict)
     for options in schemes:
         try:
-            plan = plan_quantize(source, "", options)
+            plan = plan_like_the_source(source, "", options)
         except ValueError as error:
             plans[options.scheme.name] = PlannedScheme(frozenset(), refusal=_cause(name, error))
             candidates.append(_candidate(options.scheme, source.dtype))
@@ -102,9 +105,10 @@ def as_checkpoint(name: str, model: ModelFiles, schemes: Sequence[Options]) -> C
             if (whole := wholes[job.tensor.origin.name]) is not job.tensor:
                 parts[whole.name][job.tensor.name] = job.tensor
         converted = frozenset(wholes[job.tensor.origin.name].name for job in jobs)
+        rounded = {wholes[job.tensor.origin.name].name for job in jobs if not job.layer.repacking}
         report = plan.report
         plans[options.scheme.name] = PlannedScheme(
-            converted, len(report.layers), report.output_bytes
+            converted, len(report.layers), report.output_bytes, repacked=converted - rounded
         )
         candidates.append(_candidate(jobs[0].scheme, source.dtype))  # With the plan's group size.
     return Checkpoint(tensors, candidates, plans, {k: list(v.values()) for k, v in parts.items()})
@@ -120,11 +124,13 @@ def _candidate(scheme: Scheme, dtype: DType | None) -> Candidate:
 
 
 def _scales(scheme: Scheme) -> str:
+    kind = "e8m0 " if scheme.microscaling else "e4m3 " if scheme.has_global_scale else ""
+    kind += "" if scheme.symmetric else "asym. "
     if scheme.block_columns is None:
-        return "per channel"
+        return f"{kind}per channel"
     if scheme.block_rows > 1:
         return f"per {scheme.block_rows}x{scheme.block_columns}"
-    return f"{'e8m0 ' if scheme.microscaling else ''}per {scheme.block_columns}"
+    return f"{kind}per {scheme.block_columns}"
 
 
 def _quantize(

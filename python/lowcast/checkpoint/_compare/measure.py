@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,11 +55,13 @@ def measure(
     schemes: Sequence[Candidate],
     parts: Sequence[StreamedTensor] | None,
     advance: Callable[[int], None],
+    exact: Sequence[str] = (),
 ) -> MeasuredWeight | LeftOut:
     """Score one weight, telling `advance` of each share of its elements that is done.
 
     Args:
         parts: The matrices that `lowcast quantize` cuts it into, if it does.
+        exact: The schemes in which that keeps the codes that the weight has already.
     """
     scores = {scheme.name: Score() for scheme in schemes}
     on_parts = [scheme for scheme in schemes if parts and scheme.for_checkpoints]
@@ -76,6 +78,7 @@ def measure(
         matrix = part.read(0, part.rows, FLOAT32 if part.dtype.itemsize > 4 else part.dtype)
         for scheme in on_parts:
             scores[scheme.name] += _score(matrix, scheme)
+    scores |= {name: replace(scores[name], noise=0) for name in exact}
     return MeasuredWeight(weight, scores, padded)
 
 
@@ -91,4 +94,6 @@ def _score(matrix: NDArray[Any], scheme: Candidate) -> Score:
     if scheme.for_checkpoints and quantized.scale.dtype == np.float32:
         dtype = matrix.dtype if scheme.model_dtype is None else scheme.model_dtype
         size = quantized.codes.nbytes + quantized.scale.size * dtype.itemsize
+        if quantized.zero_point is not None:
+            size += quantized.scale.size * lowcast.format_info(scheme.format).bits // 8
     return Score(float(signal), float(noise), matrix.nbytes, size, seconds)

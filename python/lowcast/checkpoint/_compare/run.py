@@ -24,6 +24,7 @@ def compare(
     src: AnyPath,
     *,
     group_size: int | None = None,
+    asymmetric: bool | None = None,
     revision: str | None = None,
     plot: AnyPath | None = None,
     on_progress: OnProgress | None = None,
@@ -34,7 +35,7 @@ def compare(
 
     Args:
         src: A model folder, a hub id, or a safetensors or .npy file.
-        group_size: For ``w4a16``, as in ``quantize``.
+        group_size, asymmetric: For ``w4a16`` and ``w8a16``, as in ``quantize``.
         revision: For a hub id, the branch, tag or commit. The default is ``main``.
         plot: A .png, .svg or .pdf file in which to draw the error by layer.
         on_progress: Called with the count of weights' values that are done, and their total.
@@ -44,7 +45,7 @@ def compare(
         # Whatever is wrong with the arguments or the environment is better known before a download.
         render = None if plot is None else stack.enter_context(open_figure(os.fspath(plot)))
         target, threads = lowcast.active_target(), lowcast.get_num_threads()
-        options = read_schemes(group_size)
+        options = read_schemes(group_size, asymmetric)
         model = open_model(source, revision=revision, stems=SHARD_STEMS)
         checkpoint = as_checkpoint(source, model, options)
         if plot is not None:
@@ -55,7 +56,9 @@ def compare(
         advance = start_progress(on_progress, total)
         layers = []
         for weight in weights:
-            result = measure(weight, schemes, checkpoint.parts.get(weight.tensor.name), advance)
+            name = weight.tensor.name
+            exact = [scheme for scheme, plan in checkpoint.plans.items() if name in plan.repacked]
+            result = measure(weight, schemes, checkpoint.parts.get(name), advance, exact)
             if isinstance(result, MeasuredWeight):
                 layers.append(result)
             else:

@@ -10,7 +10,8 @@ from lowcast import QuantizedTensor
 from lowcast.checkpoint._activations import InputRounding, rounding_of
 from lowcast.checkpoint._forward.block import BlockLayer, Watcher
 from lowcast.checkpoint._forward.model import BlockModel
-from lowcast.checkpoint._forward.rounding import dequantized, round_input
+from lowcast.checkpoint._forward.rounding import dequantized, round_cached, round_input
+from lowcast.checkpoint._kv_cache import Caches
 from lowcast.checkpoint._layers import PlannedLayer
 from lowcast.checkpoint._methods.nearest import nearest
 from lowcast.checkpoint._streamed import FLOAT32
@@ -27,9 +28,11 @@ class Candidate(NamedTuple):
     new_watcher: Callable[[], Watcher] = Watcher
 
 
-def as_stored(model: BlockModel, roundings: Mapping[str, InputRounding]) -> Candidate:
-    """A checkpoint, with its layers' inputs rounded. `roundings` are by the layers' names."""
-    return Candidate(model, lambda: _Rounded(roundings))
+def as_stored(
+    model: BlockModel, roundings: Mapping[str, InputRounding], caches: Caches
+) -> Candidate:
+    """A checkpoint, with its inputs and caches rounded. `roundings` are by the layers' names."""
+    return Candidate(model, lambda: _Rounded(roundings, caches))
 
 
 def replacing(
@@ -38,15 +41,18 @@ def replacing(
     weights: Weights | None = None,
     *,
     with_offset: bool,
+    caches: Caches | None = None,
 ) -> Candidate:
     """The model as it would run with these layers quantized: by `weights`, or else to nearest."""
     planned = {layer.module: layer for layer in layers}
     roundings = {
-        name: rounding
-        for name, layer in planned.items()
-        if (rounding := rounding_of(layer.scheme, layer.input_scales, with_offset=with_offset))
+        name: rounding_of(
+            x.scheme, x.input_scales, x.input_global_scale, with_offset=with_offset, module=name
+        )
+        for name, x in planned.items()
     }
-    return Candidate(model, lambda: _Replaced(roundings, planned, weights or plainly_rounded))
+    codes = weights or plainly_rounded
+    return Candidate(model, lambda: _Replaced(roundings, caches or {}, planned, codes))
 
 
 def plainly_rounded(layer: PlannedLayer) -> QuantizedTensor:
@@ -54,8 +60,14 @@ def plainly_rounded(layer: PlannedLayer) -> QuantizedTensor:
 
 
 class _Rounded(Watcher):
-    def __init__(self, roundings: Mapping[str, InputRounding]) -> None:
+    def __init__(self, roundings: Mapping[str, InputRounding | None], caches: Caches) -> None:
         self._roundings = roundings
+        self._caches = caches
+
+    def cache(self, attention: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if (scales := self._caches.get(attention)) is None:
+            return keys, values
+        return round_cached(keys, scales.keys), round_cached(values, scales.values)
 
     def product(self, layer: BlockLayer, x: Tensor) -> Tensor:
         return self._multiply(layer, round_input(self._roundings.get(layer.name), x))
@@ -67,11 +79,12 @@ class _Rounded(Watcher):
 class _Replaced(_Rounded):
     def __init__(
         self,
-        roundings: Mapping[str, InputRounding],
+        roundings: Mapping[str, InputRounding | None],
+        caches: Caches,
         layers: Mapping[str, PlannedLayer],
         weights: Weights,
     ) -> None:
-        super().__init__(roundings)
+        super().__init__(roundings, caches)
         self._layers = layers
         self._weights = weights
         self._kept: dict[str, QuantizedTensor] = {}

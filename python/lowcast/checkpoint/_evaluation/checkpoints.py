@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from lowcast._files.model_files import open_model, read_folder
 from lowcast._models.roles import WEIGHT
+from lowcast.checkpoint import _kv_cache
 from lowcast.checkpoint._activations import InputRounding
 from lowcast.checkpoint._evaluation.report import ModelSize
 from lowcast.checkpoint._formats import SHARD_STEMS
@@ -27,12 +28,16 @@ class Checkpoint:
     def check_activations(self) -> None:
         if stored := self.source.stored:
             stored.format.check_activations(stored)
+            _kv_cache.is_quantized(stored)
 
     def input_roundings(self) -> dict[str, InputRounding]:
         """By the name of the tensor that holds the codes, which may be those of many experts."""
         if not (stored := self.source.stored):
             return {}
         found = stored.format.input_roundings(stored)
+        for weight in stored.weights:
+            if weight.name in found and weight.coding and weight.coding.is_smoothed:
+                raise stored.not_applied(f"factors on the rounded input of {weight.name}")
         return {each.origin.name: found[each.name] for each in stored.weights if each.name in found}
 
     def refuse_additions(self, original: Source) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from lowcast.checkpoint import _kv_cache
 from lowcast.checkpoint._activations import InputRounding
 from lowcast.checkpoint._evaluation.checkpoints import Checkpoint
 from lowcast.checkpoint._forward.model import BlockModel
@@ -31,6 +32,18 @@ def layer_roundings(checkpoint: Checkpoint, model: BlockModel) -> dict[str, Inpu
     by_codes = checkpoint.input_roundings()
     codes = {name: layer.stored.origin.name for name, layer in model.layers.items()}
     return {name: by_codes[codes[name]] for name in codes if codes[name] in by_codes}
+
+
+def cache_scales(checkpoint: Checkpoint, model: BlockModel) -> _kv_cache.Caches:
+    """For each attention that fills a cache, if that is quantized. The model then shows them."""
+    stored = checkpoint.source.stored
+    if stored is None or not _kv_cache.is_quantized(stored):
+        return {}
+    writers, found = dict.fromkeys(model.watch_caches().values()), _kv_cache.stored_scales(stored)
+    if found and (missing := [name for name in writers if name not in found]):
+        raise ValueError(f"{stored.name}: tensor '{missing[0]}.k_scale' is missing")
+    # With no scales at all, loaders cast keys and values as they are.
+    return {name: found.get(name, _kv_cache.CacheScales()) for name in writers}
 
 
 def _outline(checkpoint: Checkpoint, model: BlockModel) -> Iterator[tuple[str, object]]:

@@ -32,9 +32,12 @@ class EvaluatedModel:
     quality: Quality
     rounded_inputs: int
     """The number of layers whose inputs were quantized too."""
+    rounded_caches: int = 0
+    """The number of attentions whose keys and values were quantized."""
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self.size) | {"rounded_inputs": self.rounded_inputs} | self.quality.to_dict()
+        counts = {"rounded_inputs": self.rounded_inputs, "rounded_caches": self.rounded_caches}
+        return vars(self.size) | counts | self.quality.to_dict()
 
 
 @dataclass(frozen=True)

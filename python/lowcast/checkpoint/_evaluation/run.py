@@ -40,8 +40,8 @@ def evaluate(
 ) -> Evaluation:
     """Measures how far the outputs of quantized checkpoints are from their source's, on text.
 
-    The models run in float32, a block at a time, and each layer's input is rounded as its
-    checkpoint's config says. This needs the extra ``lowcast[calibrate]``.
+    The models run in float32, a block at a time, and each layer's input and the KV cache are
+    rounded as the checkpoint's config says. This needs the extra ``lowcast[calibrate]``.
 
     Args:
         src: The model that the others were made from: a folder or a hub id.
@@ -120,19 +120,22 @@ def _measure(
 ) -> tuple[EvaluatedModel, ...]:
     from lowcast.checkpoint._evaluation.candidates import as_stored
     from lowcast.checkpoint._evaluation.measure import measure
-    from lowcast.checkpoint._evaluation.models import layer_roundings, load_models
+    from lowcast.checkpoint._evaluation.models import cache_scales, layer_roundings, load_models
     from lowcast.checkpoint._forward.windows import batches
 
     source, *models = load_models([original, *others], device)
     for other in others:
         other.refuse_additions(original.source)
     roundings = list(map(layer_roundings, others, models))
-    candidates = list(map(as_stored, models, roundings))
+    caches = list(map(cache_scales, others, models))
+    candidates = list(map(as_stored, models, roundings, caches))
     with explained(f"{original.source.name}: cannot run the models on the text"):
         qualities = measure(
             source, candidates, batches(windows), on_progress=on_blocks, on_outputs=on_outputs
         )
     return tuple(
-        EvaluatedModel(other.size(original.source), quality, len(rounded))
-        for other, quality, rounded in zip(others, qualities, roundings, strict=True)
+        EvaluatedModel(other.size(original.source), quality, len(rounded), len(cached))
+        for other, quality, rounded, cached in zip(
+            others, qualities, roundings, caches, strict=True
+        )
     )

@@ -24,7 +24,7 @@ class Aims(Watcher):
 
     Args:
         counted: The stages whose inputs need one scale.
-        sized: Those whose columns are to get factors.
+        sized: Those whose columns are to get factors, or whose inputs need a global scale.
 
     Attributes:
         rows: For each stage and batch: the residual stream after the layer's write if it has one,

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowcast._files.activation_scales import InputScales
+import lowcast
 from lowcast.checkpoint._calibration.report import assess
 from lowcast.checkpoint._fitting.aims import Aims
 from lowcast.checkpoint._fitting.feeders import Feeder, find_feeders
 from lowcast.checkpoint._fitting.gathering import Gatherer
+from lowcast.checkpoint._fitting.global_scales import WeightScales
 from lowcast.checkpoint._fitting.passes import Passes, Rounding
 from lowcast.checkpoint._fitting.probe import Probe
 from lowcast.checkpoint._fitting.rescaling import rescale_stage
@@ -25,7 +26,8 @@ from lowcast.checkpoint._forward.stream import Stream
 from lowcast.checkpoint._layers import FittedBlock, FittedLayer, PlannedLayer
 from lowcast.checkpoint._methods import calibrated
 from lowcast.checkpoint._methods.column_factors import gains_from_factors
-from lowcast.checkpoint._methods.nearest import nearest
+from lowcast.checkpoint._methods.nearest import round_rows
+from lowcast.checkpoint._methods.repacked import repack_rows
 from lowcast.checkpoint._streamed import FLOAT32, Array
 
 _SAMPLE_TOKENS = 32
@@ -51,25 +53,28 @@ def fit_block(
     probe = Probe(block, sample)
     stages = find_stages(probe, layers)
     schemes = {stage: layers[stage.first.name].scheme for stage in stages}
-    gainers = [stage for stage in stages if rescale and gains_from_factors(schemes[stage])]
-    feeders = find_feeders(probe, gainers, layers)
+    scales = WeightScales(block, layers)
+    gainers = [x for x in stages if gains_from_factors(schemes[x]) and scales.are_within(x)]
+    feeders = find_feeders(probe, stages, layers, gainers if rescale else ())
+    sized = [stage for stage in stages if stage in feeders or schemes[stage].activations == "local"]
     counted = [stage for stage in stages if schemes[stage].activations == "static"]
     block.advance(sample, Watcher())
 
     ours = Passes(block, rounded)
     with ExitStack() as stack:
+        floats = None
         # Experts must see the float block again, with the quantized one's routing.
-        has_experts = any(stage.first.is_expert for stage in stages)
-        floats = stack.enter_context(closing(exact.copy())) if has_experts else exact
-        aims = Aims(block, stages, counted, feeders, exact)
+        if any(stage.first.is_expert for stage in stages):
+            floats = Passes(block, stack.enter_context(closing(exact.copy())))
+        aims = Aims(block, stages, counted, sized, exact)
         aims.advance()
-        fit = _Fit(layers, aims, Gatherer(aims, Passes(block, floats), ours), with_offset)
+        fit = _Fit(layers, scales, aims, Gatherer(aims, floats, ours), with_offset)
         for stage in stages:
             fit.add(stage, feeders.get(stage))
     ours.advance()
     unreached = {
-        name: _plainly(block.layers[name], planned, 0)
-        for name, planned in layers.items()
+        name: _plainly(block.layers[name], scales.settled(name), 0)
+        for name in layers
         if name not in fit.layers
     }
     return FittedBlock(fit.layers | unreached, fit.vectors)
@@ -77,11 +82,17 @@ def fit_block(
 
 class _Fit:
     def __init__(
-        self, planned: Mapping[str, PlannedLayer], aims: Aims, gatherer: Gatherer, with_offset: bool
+        self,
+        planned: Mapping[str, PlannedLayer],
+        scales: WeightScales,
+        aims: Aims,
+        gatherer: Gatherer,
+        with_offset: bool,
     ) -> None:
         self.layers: dict[str, FittedLayer] = {}
         self.vectors: dict[str, Array] = {}
         self._planned = planned
+        self._scales = scales
         self._aims = aims
         self._gatherer = gatherer
         self._ours = gatherer.ours
@@ -97,28 +108,38 @@ class _Fit:
                 self._ours.block, stage, feeder, sizes, self._planned, self.layers
             )
             self.vectors |= vectors
-        rounding = self._rounding(stage, scales, factors if feeder else None)
+        self._gatherer.begin(stage)
+        scheme, overall = self._planned[stage.first.name].scheme, None
+        if scheme.activations == "local":
+            overall = self._input_global_scale(stage, factors)
+        rounding = input_rounding(
+            scheme, scales, overall, with_offset=self._with_offset, module=stage.first.name
+        )
+        if feeder and scheme.activations:
+            divisors = torch.from_numpy(factors).to(stage.first.device)
+            rounding = partial(_round_divided, rounding, divisors)
         self._ours.roundings |= {layer.name: rounding for layer in stage.layers}
         for sums in self._gatherer.sums(stage):
             for layer, fitted in zip(sums.layers, self._solve(sums, factors), strict=True):
                 self.layers[layer.name] = replace(
-                    fitted, input_scales=scales, is_rescaled=feeder is not None
+                    fitted,
+                    input_scales=scales,
+                    is_rescaled=feeder is not None,
+                    input_global_scale=overall,
                 )
                 self._ours.codes[layer.name] = fitted.quantized, factors
         self._gatherer.finish(stage)
 
-    def _rounding(
-        self, stage: Stage, scales: InputScales | None, factors: Array | None
-    ) -> Rounding:
-        scheme = self._planned[stage.first.name].scheme
-        rounding = input_rounding(scheme, scales, with_offset=self._with_offset)
-        if factors is None or scheme.activations is None:
-            return rounding
-        return partial(_round_divided, rounding, torch.from_numpy(factors).to(stage.first.device))
+    def _input_global_scale(self, stage: Stage, factors: Array) -> float:
+        """A layer's experts share one, since the few tokens of each would tell too little."""
+        peak = float((self._aims.columns[stage].sizes().peak / factors).max())
+        if not np.isfinite(peak):
+            raise ValueError(f"the text gives {stage.first.name} inputs that are NaN or Inf")
+        return lowcast.nvfp4_global_scale(peak)
 
     def _solve(self, sums: Sums, factors: Array) -> list[FittedLayer]:
-        planned = [self._planned[layer.name] for layer in sums.layers]
-        if sums.tokens < calibrated.LEAST_TOKENS:
+        planned = [self._scales.settled(layer.name, factors) for layer in sums.layers]
+        if sums.tokens < calibrated.LEAST_TOKENS or all(plan.repacking for plan in planned):
             pairs = zip(sums.layers, planned, strict=True)
             return [_plainly(layer, plan, sums.tokens, factors) for layer, plan in pairs]
         hessian, crosses = sums.take_totals()
@@ -130,6 +151,9 @@ class _Fit:
                 layer.weight.cpu().numpy(),
                 self._aims.sensitivity.take_coupling(layer),
             )
+            if plan.repacking:
+                fitted.append(_plainly(layer, plan, sums.tokens))
+                continue
             codes = calibrated.calibrated(plan, weight, factors, inputs, cross, coupling)
             fitted.append(FittedLayer(codes, sums.tokens))
         return fitted
@@ -142,5 +166,6 @@ def _round_divided(rounding: Rounding, factors: Tensor, x: Tensor) -> Tensor:
 def _plainly(
     layer: BlockLayer, planned: PlannedLayer, tokens: int, factors: Array | int = 1
 ) -> FittedLayer:
-    codes = nearest(layer.weight.cpu().numpy() * factors, planned.scheme, planned.dtype)
+    method = repack_rows if planned.repacking else round_rows
+    codes = method(planned, 0, layer.weight.cpu().numpy() * factors)
     return FittedLayer(codes, tokens, is_nearest=True)

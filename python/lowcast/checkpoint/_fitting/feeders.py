@@ -3,7 +3,7 @@
 A candidate is tried on a probe. It counts only if it scales those columns and changes nothing else.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -38,15 +38,19 @@ Feeder = Norm | Rows
 
 
 def find_feeders(
-    probe: Probe, stages: Sequence[Stage], planned: Mapping[str, PlannedLayer]
+    probe: Probe,
+    stages: Sequence[Stage],
+    planned: Mapping[str, PlannedLayer],
+    wanted: Collection[Stage],
 ) -> dict[Stage, Feeder]:
+    """For the `wanted` ones among all of the block's stages."""
     # A layer that only images reach could share a norm, and no probe would show it.
     if any(not x.is_expert and name not in probe.calls for name, x in probe.block.layers.items()):
         return {}
     feeders = {}
     before: list[BlockLayer] = []
     for stage in stages:
-        if stage.runs_once:
+        if stage.runs_once and stage in wanted:
             rows = (_rows(probe, stage, x) for x in before[::-1] if _scales_rows(planned[x.name]))
             feeder = _norm(probe, stage) or next(filter(None, rows), None)
             if feeder:
@@ -56,7 +60,9 @@ def find_feeders(
 
 
 def _scales_rows(layer: PlannedLayer) -> bool:
-    return layer.scheme.block_rows == 1 and not layer.scheme.microscaling
+    """Scales of 8 bits are too coarse to take a factor."""
+    scheme = layer.scheme
+    return scheme.block_rows == 1 and not (scheme.microscaling or scheme.has_global_scale)
 
 
 def _norm(probe: Probe, stage: Stage) -> Norm | None:

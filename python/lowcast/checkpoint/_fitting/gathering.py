@@ -10,18 +10,23 @@ from lowcast.checkpoint._fitting.sums import Sums, capped
 
 
 class Gatherer:
-    def __init__(self, aims: Aims, floats: Passes, ours: Passes) -> None:
+    """Only a block with routed experts needs `floats`, the float model's passes."""
+
+    def __init__(self, aims: Aims, floats: Passes | None, ours: Passes) -> None:
         self.ours = ours
         self._aims = aims
         self._floats = floats
         self._batches = range(len(ours.stream))
         self._inputs = Notes(ours.stream.store)
 
-    def sums(self, stage: Stage) -> Iterator[Sums]:
-        """Those of each of the stage's sets, of which only one need be in memory."""
+    def begin(self, stage: Stage) -> None:
+        """The stages before it are quantized now."""
         self.ours.release()
         if stage.first.is_expert:
             self._note_experts(stage)
+
+    def sums(self, stage: Stage) -> Iterator[Sums]:
+        """Those of each of the stage's sets, of which only one need be in memory."""
         for layers in stage.sets:
             sums = self._of_expert(layers) if stage.first.is_expert else self._of_dense(stage)
             self.ours.release()
@@ -47,6 +52,7 @@ class Gatherer:
         return sums
 
     def _note_experts(self, stage: Stage) -> None:
+        assert self._floats is not None
         for batch in self._batches:
             seen = self.ours.watch(batch, stage)
             wanted = self._floats.watch(batch, stage, seen.routes)
@@ -56,6 +62,8 @@ class Gatherer:
                     x = wanted.rows(layers) if seen.routes else None
                     self._aims.rows.add(layers, batch, z if x is None or x.shape != z.shape else x)
                     self._inputs.add(layers, batch, z)
+                    if stage in self._aims.columns:
+                        self._aims.columns[stage].add(z)
 
     def _of_expert(self, layers: LayerSet) -> Sums:
         sums, device = Sums(layers, aims_at_outputs=False), layers[0].device

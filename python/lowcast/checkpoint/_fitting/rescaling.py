@@ -60,7 +60,7 @@ def _through_rows(
     """
     q = layer.quantized
     scale = (q.scale / wanted[:, None]).astype(planned.dtype).astype(FLOAT32)
-    quantized = lowcast.QuantizedTensor(q.codes, q.format, scale, block=q.block)
+    quantized = lowcast.QuantizedTensor(q.codes, q.format, scale, q.zero_point, block=q.block)
     before, after = q.scale.sum(axis=1), scale.sum(axis=1)
     factors = np.divide(before, after, out=wanted.copy(), where=after > 0)
     return replace(layer, quantized=quantized), factors

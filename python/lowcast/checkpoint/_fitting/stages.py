@@ -5,7 +5,7 @@ to the residual stream if a change in its output comes out of a sum unchanged.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lowcast.checkpoint._fitting.probe import Call, Probe, is_near
 from lowcast.checkpoint._forward import nested
 from lowcast.checkpoint._forward.block import Block, BlockLayer
+from lowcast.checkpoint._layers import PlannedLayer
 
 LayerSet = tuple[BlockLayer, ...]
 
@@ -34,7 +35,8 @@ class Stage:
     """Layers whose inputs are settled once all earlier stages are quantized.
 
     Attributes:
-        sets: Those of a set share an input. There is one set, or one for each routed expert.
+        sets: Those of a set share an input and a scheme. There is one set, or one for each
+            routed expert.
         runs_once: Each layer is called once in a pass.
         sum_reader: If the one layer is added to the residual stream, the module that is given the
             sum. It is the block itself if the sum is the block's output.
@@ -63,22 +65,23 @@ class Stage:
         return self.sum_reader is not None or (is_alone and rows <= columns)
 
 
-def find_stages(probe: Probe, names: Collection[str]) -> list[Stage]:
-    """For those of the named layers that text reaches, in the order in which they run."""
+def find_stages(probe: Probe, planned: Mapping[str, PlannedLayer]) -> list[Stage]:
+    """For those of the planned layers that text reaches, in the order in which they run."""
     first_of_kind: dict[str, Call] = {}
     for name, call in probe.calls.items():
-        if name in names:
+        if name in planned:
             first_of_kind.setdefault(_kind(call.layer), call)
     sharers: dict[object, list[Call]] = {}
     for call in first_of_kind.values():
         tensor = call.x.data_ptr(), call.x.shape, call.x.stride()
-        sharers.setdefault((tensor, call.layer.is_expert, call.attention), []).append(call)
+        key = tensor, call.layer.is_expert, call.attention, planned[call.layer.name].scheme
+        sharers.setdefault(key, []).append(call)
 
     stages, width = [], probe.hidden.shape[-1]
     for calls in sharers.values():
         layers = tuple(call.layer for call in calls)
         if layers[0].is_expert:
-            stages.append(Stage(_sets_of_experts(probe.block, names, layers)))
+            stages.append(Stage(_sets_of_experts(probe.block, planned, layers)))
             continue
         stage = Stage((layers,), all(probe.counts[layer.name] == 1 for layer in layers))
         if stage.runs_once and (outlet := _outlet(probe, calls)):

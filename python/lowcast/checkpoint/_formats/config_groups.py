@@ -1,127 +1,138 @@
-"""Tells from the `config_groups` of compressed-tensors how each layer's input is rounded."""
+"""The `config_groups` of compressed-tensors, and which of them each stored layer belongs to."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lowcast._models import roles
-from lowcast.checkpoint._activations import FP8, INT8, InputRounding
-from lowcast.checkpoint._formats.format import StoredModel
+from lowcast.checkpoint._formats.format import block_of
 
 _PATTERN = "re:"
-_FORMATS = {("int", 8): INT8, ("float", 8): FP8}
-# From the stored type of the codes to the type and the bits of the group's weights.
-_WEIGHTS = {
-    "int8": ("int", 8),
-    "float8_e4m3fn": ("float", 8),
-    "int32": ("int", 4),
-    "uint8": ("float", 4),
-}
+# Other loaders refuse a type of number that begins so, in a model that only lowcast runs rightly.
+_OWN_MARK = "lowcast-"
+_WIDTHS = {"int": range(1, 9), "float": (4, 6, 8)}
+_FORMATS = (
+    *("naive-quantized", "int-quantized", "float-quantized", "pack-quantized", "mixed-precision"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp6-pack-quantized", "mxfp8-quantized"),
+)
+
+
+class Weights(NamedTuple):
+    """All that a group says of how its weights are decoded."""
+
+    kind: str
+    bits: int
+    symmetric: bool
+    group_size: int | None
+    block: tuple[int, int] | None
 
 
 class Group(NamedTuple):
     name: str
-    targets: Sequence[str]
-    weights: tuple[str, int]
-    # With no scale yet, if it is static.
-    inputs: InputRounding | None
-    is_static: bool
+    targets: object
+    weights: Weights | None
+    inputs: Any
+    outputs: Any
 
 
-def read_groups(model: StoredModel) -> list[Group]:
-    """Those that quantize weights, from settings whose weights are known to be readable."""
-    if model.settings.get("kv_cache_scheme"):
-        raise model.not_applied("a kv_cache_scheme")
+def refusal(source: str, what: str) -> ValueError:
+    return ValueError(f"{source}: lowcast cannot decode compressed-tensors with {what}")
+
+
+def number_type(arguments: Mapping[str, Any]) -> tuple[str, int]:
+    kind = str(arguments.get("type", "int")).lower().removeprefix(_OWN_MARK)
+    return kind, arguments.get("num_bits", 8)
+
+
+def read_groups(source: str, settings: Mapping[str, Any]) -> list[Group]:
+    """Refuses what would be decoded wrongly."""
+    if settings.get("transform_config"):
+        raise refusal(source, "a transform_config")
+    sparsity = settings.get("sparsity_config")
+    if isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense":
+        raise refusal(source, f"a sparsity_config of the format {sparsity['format']!r}")
+    stated = settings.get("config_groups") or {}
     groups = []
-    for name, group in model.settings["config_groups"].items():
-        weights, inputs = group["weights"], group.get("input_activations")
-        if group.get("output_activations"):
-            raise model.not_applied(f"the output_activations of {name}")
-        if inputs and not weights:
-            raise model.not_applied(f"the input_activations of {name}, which has no weights")
-        if weights:
-            rounding = _read_inputs(model, name, inputs) if inputs else None
-            is_static = bool(inputs) and not inputs.get("dynamic")
-            targets = _checked_targets(model.name, name, group.get("targets"))
-            groups.append(Group(name, targets, _number_type(weights), rounding, is_static))
+    for name, group in stated.items() if isinstance(stated, dict) else [("", stated)]:
+        if not isinstance(group, dict) or not isinstance(group.get("weights") or {}, dict):
+            raise refusal(source, f"the config group {group!r}")
+        weights, format = group.get("weights"), group.get("format") or settings.get("format")
+        if weights and format not in _FORMATS:
+            raise refusal(source, f"the format {format!r}")
+        activations = (group.get(f"{side}_activations") for side in ("input", "output"))
+        decoding = _weights(source, weights) if weights else None
+        groups.append(Group(name, group.get("targets"), decoding, *activations))
     return groups
 
 
-def input_roundings(model: StoredModel) -> dict[str, InputRounding]:
-    groups, roundings = read_groups(model), {}
-    for stored, kind in _WEIGHTS.items():
-        names = [weight.name for weight in model.weights if weight.origin.dtype.name == stored]
-        modules = [name.removesuffix(roles.WEIGHT) for name in names]
-        chosen = _assign(model.name, [group for group in groups if group.weights == kind], modules)
-        for name, module, group in zip(names, modules, chosen, strict=True):
-            if (inputs := group.inputs) and group.is_static:
-                offset = None if inputs.symmetric else f"{module}.input_zero_point"
-                inputs = model.static_rounding(inputs.format, f"{module}.input_scale", offset)
-            if inputs:
-                roundings[name] = inputs
-    return roundings
+def _weights(source: str, arguments: Mapping[str, Any]) -> Weights:
+    (kind, bits), symmetric = number_type(arguments), arguments.get("symmetric") is not False
+    if type(bits) is not int or bits not in _WIDTHS.get(kind, ()):
+        raise refusal(source, f"weights of the type {kind!r} and {bits!r} bits")
+    if kind == "float" and not symmetric:
+        raise refusal(source, "asymmetric float weights")
+    size, block = arguments.get("group_size"), arguments.get("block_structure")
+    if size is not None and type(size) is not int:
+        raise refusal(source, f"the group_size {size!r}")
+    if isinstance(block, str) and (sides := re.fullmatch(r"(\d{1,9})x(\d{1,9})", block)):
+        block = [int(side) for side in sides.groups()]
+    has_groups = size and size > 0 and arguments.get("strategy") not in ("channel", "tensor")
+    extents = block_of(source, "block_structure", block)
+    return Weights(kind, bits, symmetric, size if has_groups else None, extents)
 
 
-def _number_type(arguments: Mapping[str, Any]) -> tuple[str, int]:
-    return str(arguments.get("type", "int")).lower(), arguments.get("num_bits", 8)
+def assign(
+    source: str, fitting: Mapping[str, Sequence[Group]], what: Callable[[Group], Hashable]
+) -> dict[str, Group]:
+    """Each module's group, among those that fit its tensors.
 
-
-def _read_inputs(model: StoredModel, name: str, inputs: object) -> InputRounding:
-    def refusal(what: str) -> ValueError:
-        return model.not_applied(f"{what} in the input_activations of {name}")
-
-    if not isinstance(inputs, dict) or not isinstance(inputs.get("num_bits", 8), int):
-        raise refusal(repr(inputs))
-    kind, bits = _number_type(inputs)
-    size, symmetric = inputs.get("group_size"), bool(inputs.get("symmetric", True))
-    format = _FORMATS.get((kind, bits))
-    if format is None or not (symmetric or format == INT8):
-        raise refusal(f"{'' if symmetric else 'asymmetric '}{kind}{bits}")
-    if inputs.get("scale_dtype") not in (None, "torch.float32"):
-        raise refusal(f"the scale_dtype {inputs['scale_dtype']}")
-    strategy = str(inputs.get("strategy") or ("group" if size else "tensor")).lower()
-    match strategy, inputs.get("dynamic") or False, size:
-        case ("tensor", False, _) | ("token", True, _):
-            return InputRounding(format, symmetric=symmetric, spans_all_codes=True)
-        case "group", True, int() if size > 0:
-            return InputRounding(format, group_size=size, symmetric=symmetric, spans_all_codes=True)
-    # A dynamic scale for the whole tensor would depend on how a server batches its requests.
-    raise refusal(f"{'dynamic' if inputs.get('dynamic') else 'static'} scales by {strategy}")
-
-
-def _checked_targets(source: str, name: str, targets: object) -> list[str]:
-    if not isinstance(targets, list) or not all(isinstance(each, str) for each in targets):
-        raise ValueError(f"{source}: the targets of {name} must be a list of names")
-    for target in targets:
-        try:
-            _matches(target, "")
-        except re.error as error:
-            raise ValueError(f"{source}: the target {target!r} of {name}: {error}") from None
-    return targets
-
-
-def _assign(source: str, groups: Sequence[Group], modules: Sequence[str]) -> list[Group]:
-    """The group of each of the modules, which all store their weights as these groups do."""
-    if len({(group.inputs, group.is_static) for group in groups}) == 1:
-        return [groups[0]] * len(modules)
-    # As loaders have it: a name wins over a pattern, and that over a class.
-    by_target = {target: group for group in groups for target in group.targets}
-    targets = sorted(by_target, key=lambda target: (target.startswith(_PATTERN), target))
-    chosen = []
-    for module in modules:
-        kind = "Embedding" if roles.is_embedding(module) else "Linear"
-        target = next((target for target in targets if _matches(target, module)), kind)
-        if target not in by_target:
-            raise ValueError(f"{source}: {module} is quantized, but no config group targets it")
-        chosen.append(by_target[target])
-    # Its targets may be a loader's names for modules that a class has taken here instead.
-    unused = {group.name for group in groups} - {group.name for group in chosen}
-    if modules and unused and "Linear" in by_target:
+    Targets may be a loader's names for modules, so they count only if the groups differ in `what`.
+    """
+    chosen: dict[str, Group] = {}
+    undecided = defaultdict(list)
+    for module, groups in fitting.items():
+        undecided[tuple(group.name for group in groups)].append(module)
+    rivals: set[str] = set()
+    for names, modules in undecided.items():
+        groups = fitting[modules[0]]
+        if len(set(map(what, groups))) == 1:
+            chosen |= dict.fromkeys(modules, groups[0])
+            continue
+        by_target = {target: group for group in groups for target in targets_of(source, group)}
+        chosen |= _by_target(source, by_target, modules)
+        rivals.update(names if "Linear" in by_target else ())
+    # A class has then taken the layers that such a group means.
+    if unused := rivals - {group.name for group in chosen.values()}:
         raise ValueError(f"{source}: the targets of {min(unused)} match no layer in the files")
     return chosen
 
 
-def _matches(target: str, module: str) -> bool:
-    if target.startswith(_PATTERN):
-        return re.match(target.removeprefix(_PATTERN), module) is not None
-    return target == module
+def targets_of(source: str, group: Group) -> list[str]:
+    name, targets = group.name, group.targets
+    if not isinstance(targets, list) or not all(isinstance(each, str) for each in targets):
+        raise ValueError(f"{source}: the targets of {name} must be a list of names")
+    for target in (target for target in targets if target.startswith(_PATTERN)):
+        try:
+            re.compile(target.removeprefix(_PATTERN))
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"{source}: the target {target!r} of {name}: {error}") from None
+    return targets
+
+
+def _by_target(source: str, groups: Mapping[str, Group], modules: list[str]) -> dict[str, Group]:
+    """As loaders have it: a name wins over a pattern, and that over a class."""
+    patterns = {
+        target: re.compile(target.removeprefix(_PATTERN))
+        for target in sorted(groups)
+        if target.startswith(_PATTERN)
+    }
+    chosen = {}
+    for module in modules:
+        matching = (target for target, pattern in patterns.items() if pattern.match(module))
+        kind = "Embedding" if roles.is_embedding(module) else "Linear"
+        target = module if module in groups else next(matching, kind)
+        if target not in groups:
+            raise ValueError(f"{source}: {module} is quantized, but no config group targets it")
+        chosen[module] = groups[target]
+    return chosen

@@ -1,39 +1,46 @@
 """The format of Ascend's ModelSlim, which vllm-ascend loads."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-import lowcast
-from lowcast._files.activation_scales import InputScales
-from lowcast._files.safetensors import DTYPES, Spec, Tensor
-from lowcast._models.roles import WEIGHT
-from lowcast.checkpoint._activations import INT8, InputRounding
+from lowcast._files.safetensors import DTYPES, Tensor
+from lowcast._models.roles import ROUTED_EXPERT, WEIGHT
+from lowcast.checkpoint._activations import INT8, InputRounding, rounding_of
 from lowcast.checkpoint._formats.format import (
     Outputs,
     Packing,
+    Place,
     StoredModel,
+    Substitute,
     WritableFormat,
-    nonzero_scale,
+    listed,
 )
+from lowcast.checkpoint._formats.modelslim_packing import MOST_DEVICES, column_runs, packing_of
+from lowcast.checkpoint._formats.modelslim_reading import take_layer
 from lowcast.checkpoint._layers import PlannedLayer, PlannedModel
-from lowcast.checkpoint._schemes import Scheme
-from lowcast.checkpoint._streamed import FLOAT32, Array, DecodedTensor, DType
+from lowcast.checkpoint._schemes import SCHEMES, Scheme
+from lowcast.checkpoint._streamed import FLOAT32, DecodedTensor, DType
 
 _DESCRIPTION_FILE = "quant_model_description.json"
-_FLOAT, _DYNAMIC, _STATIC = "FLOAT", "W8A8_DYNAMIC", "W8A8"
-# By the number format and the activations.
-_LABELS: dict[tuple[str, str | None], str] = {
-    ("int8", "token"): _DYNAMIC,
-    ("int8", "static"): _STATIC,
+_FLOAT = "FLOAT"
+# The scheme of each label. The NPU has one int4 scale for a row, and rounds an MX layer's input.
+_TYPES = {
+    "W8A8_DYNAMIC": SCHEMES["w8a8"],
+    "W8A8": SCHEMES["w8a8-static"],
+    "W8A16": SCHEMES["w8a16"],
+    "W4A8_DYNAMIC": replace(SCHEMES["w4a8"], block_columns=None, group_sizes=()),
+    "W8A8_MXFP8": replace(SCHEMES["mxfp8"], activations="group"),
+    "W4A4_MXFP4": replace(SCHEMES["mxfp4"], activations="group"),
 }
-# A layer's tensors besides its weight. The first is the one that holds the scales.
-_PARTS = {
-    _DYNAMIC: ("weight_scale", "weight_offset"),
-    _STATIC: ("deq_scale", "input_scale", "input_offset", "quant_bias"),
-}
+_LABELS = {scheme: label for label, scheme in _TYPES.items()}
+_AS_STORED = {SCHEMES[scheme.name]: scheme for scheme in _TYPES.values()}
+# It fits every layer.
+_INT8 = _TYPES["W8A8_DYNAMIC"]
+# The NPU takes the int4 codes of this many rows as one word.
+_INT4_ROWS = 8
+# The products of experts take MX blocks only in whole pairs.
+_EXPERT_MX_COLUMNS = 64
 # Settings that quantize the cache, the attention or the sums between devices, or rotate inputs.
 _NOT_APPLIED = (
     "kv_cache_type",
@@ -55,30 +62,74 @@ class ModelSlim(WritableFormat):
     input_offset = True
 
     def holds(self, scheme: Scheme) -> bool:
-        return (scheme.format, scheme.activations) in _LABELS
+        return self.as_stored(scheme) in _LABELS
 
-    def loaded_dtype(self, dtype: DType) -> DType:
-        # The NPU's int8 products have no float32 output.
-        return DTYPES["BF16"] if dtype == FLOAT32 else dtype
+    def as_stored(self, scheme: Scheme) -> Scheme:
+        return _AS_STORED.get(scheme, scheme)
+
+    def substitute(self, scheme: Scheme, place: Place) -> Substitute | None:
+        is_expert = ROUTED_EXPERT.match(place.module)
+        if is_expert and scheme.activations is None:
+            return Substitute(
+                _INT8,
+                f"vllm-ascend takes no routed experts in {scheme.name}, so those are in "
+                f"{_INT8.name}: the same weights, with inputs rounded to int8.",
+            )
+        if _is_int4(scheme) and place.among_experts and not (is_expert or place.is_named):
+            return Substitute(
+                _INT8,
+                f"Only the routed experts get {scheme.name}. The other layers, which every token "
+                f"passes, are in {_INT8.name} unless --layers PATTERN={scheme.name} names them.",
+            )
+        return None
+
+    def misfit(
+        self, scheme: Scheme, module: str, shape: tuple[int, ...], loaders: Collection[str]
+    ) -> str | None:
+        if _is_int4(scheme):
+            scheme = replace(
+                scheme, block_rows=_INT4_ROWS, block_columns=max(column_runs(module), 2)
+            )
+        if scheme.microscaling and ROUTED_EXPERT.match(module):
+            scheme = replace(scheme, block_columns=_EXPERT_MX_COLUMNS)
+        return scheme.misfit(shape)
+
+    def remedy(self, scheme: Scheme, module: str, shape: tuple[int, ...], option: str) -> str:
+        return option + _INT8.name
+
+    def divides(self, model: PlannedModel, devices: int) -> bool:
+        return MOST_DEVICES % devices == 0 or not any(map(_is_int4, model.schemes))
+
+    def notes(self, model: PlannedModel) -> Iterator[str]:
+        for scheme in model.schemes:
+            start = f"As {_LABELS[scheme]}, {scheme.name}"
+            if scheme.microscaling:
+                yield f"{start} rounds the activations to the same format."
+            elif _is_int4(scheme):
+                yield f"{start} has a scale for each row, and no groups."
+
+    def loaded_dtype(self, dtype: DType, schemes: Collection[Scheme]) -> DType:
+        # The NPU's int8 products have no float32 output. Nor do they take float16 scales, and
+        # vllm-ascend gives them those of a W8A8_DYNAMIC layer in the model's type.
+        return DTYPES["BF16"] if dtype == FLOAT32 or _INT8 in schemes else dtype
 
     def server_flags(self, dtype: DType) -> str:
-        return f"--quantization ascend --dtype {self.loaded_dtype(dtype).name}"
+        return f"--quantization ascend --dtype {dtype.name}"
 
     def packing(self, layer: PlannedLayer) -> Packing:
-        scales = layer.input_scales
-        return _DynamicLinear(layer) if scales is None else _StaticLinear(layer, scales)
+        return packing_of(layer)
 
     def describe(
         self, model: PlannedModel, outputs: Outputs, config: dict[str, Any]
     ) -> dict[str, Any]:
-        labels = {name: _label(scheme) if scheme else _FLOAT for name, scheme in outputs}
+        labels = {name: _LABELS[scheme] if scheme else _FLOAT for name, scheme in outputs}
         if not any(name.endswith("lm_head.weight") for name in labels):
             # A tied head is looked up too. In a model of several parts, it has a prefix.
             wrapped = any(name.startswith("language_model.") for name in labels)
             labels["lm_head.weight"] = _FLOAT
             if wrapped:
                 labels["language_model.lm_head.weight"] = _FLOAT
-        head = {"version": "1.0.0", "model_quant_type": _label(model.scheme), "group_size": 0}
+        head = {"version": "1.0.0", "model_quant_type": _LABELS[model.scheme]} | _group_size(model)
         return {_DESCRIPTION_FILE: head | {"metadata": {}, "optional": {}} | labels}
 
     def take_weights(
@@ -86,20 +137,15 @@ class ModelSlim(WritableFormat):
     ) -> list[DecodedTensor]:
         weights = []
         for name in [name for name in tensors if name.endswith(WEIGHT)]:
-            label, module = settings.get(name, _FLOAT), name.removesuffix(WEIGHT)
+            label = settings.get(name, _FLOAT)
             if label == _FLOAT:
                 continue
-            if label not in _LABELS.values() or tensors[name].dtype != np.int8:
+            if not (isinstance(label, str) and label in _TYPES):
                 raise ValueError(
-                    f"{source}: tensor {name!r} is {tensors[name].dtype.name} labelled {label!r}; "
-                    f"lowcast decodes int8 labelled {_DYNAMIC} or {_STATIC}"
+                    f"{source}: tensor {name!r} is labelled {label!r}; "
+                    f"lowcast decodes {listed(list(_TYPES))}"
                 )
-            if missing := [key for key in _PARTS[label] if f"{module}.{key}" not in tensors]:
-                raise ValueError(f"{source}: tensor '{module}.{missing[0]}' is missing")
-            keys = ("weight", *_PARTS[label], *_PARTS[_DYNAMIC])
-            parts = {key: part for key in keys if (part := tensors.pop(f"{module}.{key}", None))}
-            adjust = partial(_weight_scale, parts.get("weight_offset"), parts.get("input_scale"))
-            weights.append(DecodedTensor(name, list(parts.values()), "int8", adjust=adjust))
+            weights.append(take_layer(source, name, _TYPES[label], tensors))
         return weights
 
     def check_activations(self, model: StoredModel) -> None:
@@ -108,89 +154,21 @@ class ModelSlim(WritableFormat):
                 raise model.not_applied(f"{key} in its {_DESCRIPTION_FILE}")
 
     def input_roundings(self, model: StoredModel) -> dict[str, InputRounding]:
-        def rounding(name: str) -> InputRounding:
-            if model.settings[name] == _DYNAMIC:
-                return InputRounding(INT8)
-            module = name.removesuffix(WEIGHT)
+        def rounding(name: str) -> InputRounding | None:
+            scheme, module = _TYPES[model.settings[name]], name.removesuffix(WEIGHT)
+            if scheme.activations != "static":
+                return rounding_of(scheme, with_offset=True, module=module)
             return model.static_rounding(INT8, f"{module}.input_scale", f"{module}.input_offset")
 
-        return {weight.name: rounding(weight.name) for weight in model.weights}
+        return {weight.name: each for weight in model.weights if (each := rounding(weight.name))}
 
 
-def _label(scheme: Scheme) -> str:
-    return _LABELS[scheme.format, scheme.activations]
+def _is_int4(scheme: Scheme) -> bool:
+    return scheme.format == "int4"
 
 
-class _DynamicLinear(Packing):
-    __slots__ = ()
-
-    def specs(self) -> dict[str, Spec]:
-        column = Spec(FLOAT32, (self.layer.weight.rows, 1))
-        weight = Spec(DTYPES["I8"], self.layer.weight.shape)
-        return {"weight": weight, "weight_scale": column, "weight_offset": column}
-
-    def encode(self, quantized: lowcast.QuantizedTensor, start: int) -> dict[str, Array]:
-        scale = nonzero_scale(quantized)
-        offset = np.zeros_like(scale)
-        return {"weight": quantized.codes, "weight_scale": scale, "weight_offset": offset}
-
-
-class _StaticLinear(Packing):
-    """The NPU computes `(input codes @ weight.T + quant_bias) * deq_scale`."""
-
-    __slots__ = ("_input",)
-
-    def __init__(self, layer: PlannedLayer, input_scales: InputScales) -> None:
-        super().__init__(layer)
-        weight, bias = layer.weight, layer.bias
-        if bias is not None and bias.shape != (weight.rows,):
-            raise weight.refusal(f"has {weight.rows} rows, but a bias of {list(bias.shape)}")
-        self._input = input_scales
-
-    def specs(self) -> dict[str, Spec]:
-        rows = (self.layer.weight.rows,)
-        return {
-            "weight": Spec(DTYPES["I8"], self.layer.weight.shape),
-            "deq_scale": Spec(DTYPES["I64"] if self.layer.dtype == np.float16 else FLOAT32, rows),
-            "quant_bias": Spec(DTYPES["I32"], rows),
-        }
-
-    def encode(self, quantized: lowcast.QuantizedTensor, start: int) -> dict[str, Array]:
-        layer, codes = self.layer, quantized.codes
-        bias = np.zeros(len(codes))
-        if layer.bias is not None:
-            whole = layer.bias.read(0, layer.bias.rows, DTYPES["F64"])
-            bias = whole.ravel()[start : start + len(codes)]
-        with np.errstate(all="ignore"):  # What went wrong shows in the result.
-            scale = np.float32(self._input.scale) * nonzero_scale(quantized).ravel()
-            shift = np.rint(
-                bias / scale - self._input.offset * codes.sum(1, np.int32).astype(float)
-            )
-        if not (np.isfinite(scale).all() and (np.abs(shift) < 2**31).all()):
-            raise layer.weight.refusal(
-                f"has a bias that int32 cannot hold at the input scale {self._input.scale:.3g}; "
-                f"--ignore {layer.module} leaves the layer in float",
-            )
-        if layer.dtype == np.float16:
-            scale = scale.view(np.uint32).astype(np.int64)
-        return {"weight": codes, "deq_scale": scale, "quant_bias": shift.astype(np.int32)}
-
-    def constants(self) -> dict[str, Array]:
-        return {
-            "input_scale": np.array([self._input.scale], FLOAT32),
-            "input_offset": np.array([self._input.offset], FLOAT32),
-        }
-
-
-def _weight_scale(
-    offset: Tensor | None, input_scale: Tensor | None, scale: Array, rows: slice
-) -> Array:
-    if offset and rows.start == 0 and offset.read().any():
-        raise ValueError(f"{offset.path}: lowcast cannot decode the offsets in {offset.name!r}")
-    if scale.dtype == np.int64:
-        scale = scale.astype(np.uint32).view(FLOAT32)
-    if input_scale is None:
-        return scale
-    with np.errstate(all="ignore"):  # The caller refuses a scale that is not finite.
-        result: Array = scale / input_scale.read_elements(0, 1).astype(FLOAT32)
-    return result
+def _group_size(model: PlannedModel) -> dict[str, int]:
+    """MX layers need 32 and int4 layers need 0. Where it is missing, each assumes its own."""
+    sized = (each for each in model.schemes if each.microscaling or _is_int4(each))
+    sizes = {scheme.block_columns or 0 for scheme in sized}
+    return {} if len(sizes) > 1 else {"group_size": max(sizes, default=0)}

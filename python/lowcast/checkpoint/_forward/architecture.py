@@ -22,20 +22,20 @@ def read_config(name: str, folder: Path) -> Any:
     """That of the float model, which must take text, and keeps nothing from call to call."""
     with explained(f"{name}: cannot read its configuration"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        kind = _model_class(config)
+        kind = model_class_of(config)
     if "input_ids" not in inspect.signature(kind.forward).parameters:
         raise ValueError(
             f"{name}: {kind.__name__} takes {kind.main_input_name}, not text, so it cannot be run "
             "on text; the scheme w8a8 needs no calibration"
         )
-    for part in _parts(config):
+    for part in config_parts(config):
         vars(part).pop("quantization_config", None)
         if hasattr(part, "use_cache"):
             part.use_cache = False
     return config
 
 
-def _model_class(config: Any) -> Any:
+def model_class_of(config: Any) -> Any:
     """The class that saved the checkpoint has all of its layers."""
     names = config.architectures or ()
     if named := getattr(transformers, names[0], None) if names else None:
@@ -46,7 +46,7 @@ def _model_class(config: Any) -> Any:
 
 def build(config: Any, dtype: torch.dtype) -> Any:
     """All of its tensors are on the meta device."""
-    kind = _model_class(config)
+    kind = model_class_of(config)
     with torch.device("meta"), meta_device_safe_creation_ops():
         # The other implementations multiply by all experts at once.
         model = kind._from_config(config, dtype=dtype, experts_implementation="eager")
@@ -118,8 +118,8 @@ def routers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
                 yield f"{path}.{name}", child
 
 
-def _parts(config: Any) -> Iterator[Any]:
+def config_parts(config: Any) -> Iterator[Any]:
     yield config
     for key in config.sub_configs:
         if isinstance(part := getattr(config, key, None), transformers.PreTrainedConfig):
-            yield from _parts(part)
+            yield from config_parts(part)

@@ -61,6 +61,17 @@ class BlockLayer:
             result[..., start:stop] = functional.linear(x, weight, bias)
         return result
 
+    def multiply_back(self, gradient: Tensor) -> Tensor:
+        """From the gradient of the product to that of its input."""
+        if not self.is_head or self.is_conv1d:
+            return gradient @ self.weight.to(gradient.dtype)
+        rows, result = self.shape[0], gradient.new_zeros(*gradient.shape[:-1], self.shape[1])
+        for start in range(0, rows, _HEAD_SLICE_ROWS):
+            stop = min(start + _HEAD_SLICE_ROWS, rows)
+            weight = read_rows(self.stored, start, stop, self.dtype).to(gradient)
+            result += gradient[..., start:stop] @ weight
+        return result
+
 
 class Watcher:
     """Sees a pass through the model, and may change it. This one runs the float model."""
@@ -71,6 +82,10 @@ class Watcher:
 
     def bypass(self, layer: BlockLayer, x: Tensor) -> None:
         """The input of a block's Linear layer whose own code does something else than a product."""
+
+    def cache(self, attention: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """What an attention stores, and then attends to. `BlockModel.watch_caches` turns it on."""
+        return keys, values
 
     def route(self, router: str, output: Any) -> Any:
         """A router's output. To give back that of another pass is to repeat its routing."""

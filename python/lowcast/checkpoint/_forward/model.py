@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from torch import nn
 from lowcast._arrays import Array
 from lowcast._files.model_folder import CONFIG_FILE
 from lowcast.checkpoint._explain import explained
-from lowcast.checkpoint._forward import architecture, outputs
+from lowcast.checkpoint._forward import architecture, caches, gradients, outputs
 from lowcast.checkpoint._forward.block import Block
 from lowcast.checkpoint._forward.layer import BlockLayer, Watcher
 from lowcast.checkpoint._forward.outputs import Outputs
@@ -54,6 +54,7 @@ class BlockModel:
     def __init__(
         self, source: Source, *, device: str = "cpu", dtype: torch.dtype = torch.float32
     ) -> None:
+        self._name = source.name
         self._model, self._weights = lazy_model(source, device, dtype)
         self._route = self._checked_route(source.name)
         self._replayer = Replayer(self._model, self._weights, self._route)
@@ -91,6 +92,27 @@ class BlockModel:
 
     def linear_names(self) -> list[str]:
         return self._weights.linear_names()
+
+    def watch_caches(self) -> dict[str, str]:
+        """Turns `Watcher.cache` on. For each attention, it gives the one whose cache that reads."""
+        with explained(f"{self._name}: cannot quantize its KV cache"):
+            return caches.watch_caches(self._model, self._weights)
+
+    def send_back(
+        self, batch: Array, store: Store, seed: int, on_gradients: gradients.OnGradients
+    ) -> None:
+        """Runs a batch through the whole model, and random signals back from its outputs."""
+
+        def run(watcher: Watcher) -> Any:
+            with self._weights.watched_by(watcher):
+                return self._model(**architecture.inputs_for(self._model, batch))
+
+        generator, has_head = torch.Generator().manual_seed(seed), not self.is_encoder
+        with ExitStack() as hooks:
+            hooks.callback(self._weights.free)
+            for block in map(self._model.get_submodule, set(self._route.blocks)):
+                hooks.enter_context(block.register_forward_hook(lambda *_: self._weights.free()))
+            gradients.send_back(run, self._model, has_head, store, generator, on_gradients)
 
     def start(
         self, batches: Sequence[Array], store: Store, watcher: Watcher | None = None

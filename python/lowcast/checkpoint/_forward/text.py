@@ -38,18 +38,23 @@ def read_text(
 def windows_for(model: ModelFolder, length: int | None, default_length: int) -> Windows:
     """Without a `length`, a window has the default one, or the model's limit if that is less."""
     config = _checked_config(model)
-    with explained(f"{model.name}: cannot load its tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            model.name, revision=model.commit, trust_remote_code=False
-        )
-    # Where the files are missing, transformers makes up a tokenizer that knows no word.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise FileNotFoundError(f"{model.name}: the model has no tokenizer files")
+    tokenizer = load_tokenizer(model)
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     longest = int(min(tokenizer.model_max_length, positions or float("inf")))
     if length is not None and length > longest:
         raise ValueError(f"--length {length} is over the model's limit, {longest}")
     return Windows(tokenizer, length or min(default_length, longest))
+
+
+def load_tokenizer(model: ModelFolder, *, trust_code: bool = False) -> Any:
+    with explained(f"{model.name}: cannot load its tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            model.name, revision=model.commit, trust_remote_code=trust_code
+        )
+    # Where the files are missing, transformers makes up a tokenizer that knows no word.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise FileNotFoundError(f"{model.name}: the model has no tokenizer files")
+    return tokenizer
 
 
 def _checked_config(model: ModelFolder) -> Any:

@@ -60,6 +60,10 @@ class Weights:
             if is_linear(module) and has_own_forward(module):
                 module.register_forward_hook(partial(self._note_bypass, name + WEIGHT))
 
+    @property
+    def watcher(self) -> Watcher:
+        return self._watcher
+
     @contextmanager
     def watched_by(self, watcher: Watcher) -> Iterator[None]:
         before, self._watcher = self._watcher, watcher
@@ -84,6 +88,7 @@ class Weights:
 
     def free(self) -> None:
         self._kept.clear()
+        self._split_products.clear()
         self._expert_bytes = 0
         self._heap.trim()
 

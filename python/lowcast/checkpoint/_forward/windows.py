@@ -34,7 +34,7 @@ class Windows:
         for document in documents:
             if isinstance(document.content, Chat):
                 # The template writes its own special tokens.
-                yield from self._cut(self._render(document.where, document.content), [], [])
+                yield from self._cut(self.render(document.where, document.content), [], [])
             else:
                 yield from self._cut(document.content, self.opening, self._after)
 
@@ -64,14 +64,14 @@ class Windows:
             if some:
                 yield np.array([*before, *some, *after], np.int32)
 
-    def _render(self, where: str, chat: Chat) -> str:
+    def render(self, where: str, chat: Chat, *, for_reply: bool = False) -> str:
         if self._tokenizer.chat_template is None:
             raise ValueError(
                 f"{where}: this is a chat, and the model has no chat template; give it plain text, "
                 "or choose a field of text with --field"
             )
         with explained(f"{where}: the model's chat template refuses it"):
-            return self._apply(chat, in_parts=self._needs_parts)
+            return self._apply(chat, in_parts=self._needs_parts, for_reply=for_reply)
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -83,20 +83,21 @@ class Windows:
         except Exception:  # A template may raise anything, and may also want more messages.
             return False
 
-    def _apply(self, chat: Chat, *, in_parts: bool) -> str:
+    def _apply(self, chat: Chat, *, in_parts: bool, for_reply: bool = False) -> str:
         messages = chat.messages
         if in_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
-        return str(self._tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False))
+        options = {"tools": chat.tools, "add_generation_prompt": for_reply}
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
 
-def batches(windows: Iterable[Array]) -> list[Array]:
+def batches(windows: Iterable[Array], tokens: int = BATCH_TOKENS) -> list[Array]:
     """Stacks windows of one length, so that none is padded, in the order of each batch's first."""
     groups: list[list[Array]] = []
     open_groups: dict[int, list[Array]] = {}
     for window in windows:
         group = open_groups.get(len(window))
-        if group is None or (len(group) + 1) * len(window) > BATCH_TOKENS:
+        if group is None or (len(group) + 1) * len(window) > tokens:
             group = open_groups[len(window)] = []
             groups.append(group)
         group.append(window)

@@ -5,6 +5,7 @@ docs/internals/fitting.md has the method, and the reasons for these numbers.
 
 import math
 
+import ml_dtypes
 import numpy as np
 
 import lowcast
@@ -38,7 +39,7 @@ def factor_inputs(
     np.fill_diagonal(hessian, diagonal + added)
     hessian /= factors
     hessian /= factors[:, None]
-    group = scheme.block_columns if scheme.bits < 8 else None
+    group = (scheme.block_columns or len(hessian)) if scheme.bits < 8 else None
     return FactoredHessian(hessian, _LEAST_DAMPING, group)
 
 
@@ -78,9 +79,18 @@ def _round_coupled(
         bands.append(_round(layer, aim[at] + shift, inputs))
         errors[at] = aim[at] - bands[-1].dequantize()
     back = np.argsort(outputs.order)
-    codes = np.concatenate([band.codes for band in bands])[back]
-    scale = np.concatenate([band.scale for band in bands])[back]
-    return lowcast.QuantizedTensor(codes, layer.scheme.format, scale, block=bands[0].block)
+
+    def joined(part: str) -> Array:
+        return np.concatenate([getattr(band, part) for band in bands])[back]
+
+    return lowcast.QuantizedTensor(
+        joined("codes"),
+        layer.scheme.format,
+        joined("scale"),
+        None if layer.scheme.symmetric else joined("zero_point"),
+        block=bands[0].block,
+        global_scale=layer.global_scale,
+    )
 
 
 def _round(layer: PlannedLayer, rows: Array, inputs: FactoredHessian) -> lowcast.QuantizedTensor:
@@ -90,7 +100,9 @@ def _round(layer: PlannedLayer, rows: Array, inputs: FactoredHessian) -> lowcast
         inputs,
         scheme.format,
         (scheme.block_rows, scheme.block_columns or rows.shape[1]),
-        scale_dtype=layer.dtype,
+        scale_dtype=ml_dtypes.float8_e4m3fn if scheme.has_global_scale else layer.dtype,
         microscaling=scheme.microscaling,
+        symmetric=scheme.symmetric,
+        global_scale=layer.global_scale,
         passes=1,
     )

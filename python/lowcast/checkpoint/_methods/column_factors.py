@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lowcast.checkpoint._activations import FP8
 from lowcast.checkpoint._schemes import Scheme
 from lowcast.checkpoint._streamed import FLOAT32, Array
 
-_MOST_FACTOR = 4
+MOST_FACTOR = 4
 # Inputs beyond this are not made larger, since a loader may hold them in float16.
 _LARGE_INPUT = 1000
 
@@ -41,10 +42,10 @@ def column_factors(
         return floored
 
     # Where inputs are rounded too, a large column of them costs all the others their precision.
-    exponent = 0.25 if scheme.activations else 0.1
+    exponent = 0.1 if scheme.input_format in (None, FP8) else 0.25
     shares = np.sum([_shares(weight) for weight in weights], axis=0)
     factors = shared(inputs.energy) ** exponent / shared(shares) ** 0.25
-    factors = (factors / np.median(factors)).clip(1 / _MOST_FACTOR, _MOST_FACTOR)
+    factors = (factors / np.median(factors)).clip(1 / MOST_FACTOR, MOST_FACTOR)
     peaks = np.zeros(len(ties))
     np.maximum.at(peaks, ties, inputs.peak)
     limited: Array = np.maximum(factors, np.minimum(peaks[ties] / _LARGE_INPUT, 1))

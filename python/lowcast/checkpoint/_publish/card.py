@@ -10,6 +10,7 @@ from huggingface_hub.repocard_data import ModelCardData
 import lowcast
 from lowcast._files.model_folder import ModelFolder
 from lowcast._files.printable import printable
+from lowcast.checkpoint._formats.format import listed
 from lowcast.checkpoint._notes import RESCALED, held_out_figures, of_held_out
 from lowcast.checkpoint._publish.source_card import (
     CREDITS_HEADING,
@@ -40,7 +41,7 @@ def model_card(
         command: The subcommand, and then its options.
     """
     base = source.hub_id or source_card.original
-    form = report.scheme or report.dtype
+    form = listed(_scheme_names(report)) or report.dtype
     parts = [
         f"---\n{_metadata(report, base, source_card)}\n---",
         f"# {_text(base.rpartition('/')[2]) if base else 'A model'} in {form}",
@@ -58,9 +59,13 @@ def model_card(
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
+def _scheme_names(report: Report) -> list[str]:
+    return list(dict.fromkeys(use.name for use in report.schemes))
+
+
 def _metadata(report: Report, base: str | None, source_card: SourceCard) -> str:
     metadata = dict(source_card.metadata)
-    tags = [TAG, report.scheme, report.format] if report.scheme else [TAG]
+    tags = [TAG, *_scheme_names(report), report.format] if report.scheme else [TAG]
     metadata["tags"] = [*metadata.get("tags", ()), *tags]
     if base and report.scheme:
         metadata["base_model_relation"] = "quantized"
@@ -76,8 +81,13 @@ def _summary(report: Report, base: str | None) -> str:
     if report.scheme is None:
         change = f"decoded to {report.dtype}. They keep the error of their quantization"
     else:
-        groups = f" in groups of {report.group_size}" if report.group_size else ""
-        change = f"quantized to {report.scheme}{groups}, in the format {report.format}"
+        is_mixed = len(report.schemes) > 1
+        forms = [f"{use} ({use.layers:,})" if is_mixed else str(use) for use in report.schemes]
+        change = f"quantized to {listed(forms)}, in the format {report.format}"
+        change += f", and with scales for a KV cache in {report.kv_cache}" * bool(report.kv_cache)
+    if kept := sum(layer.repacked for layer in report.layers):
+        which = "They" if kept == len(report.layers) else f"Of those, {kept:,}"
+        change += f". {which} keep the codes and scales of the source, with no second rounding"
     return (
         f"This is {subject} with the weights of {layers} {change}. "
         "Scores that were measured on the original do not hold for it."

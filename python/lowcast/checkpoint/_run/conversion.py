@@ -23,8 +23,9 @@ from lowcast.checkpoint._plan import Plan
 from lowcast.checkpoint._progress import OnProgress, start_progress
 from lowcast.checkpoint._publish import permissions
 from lowcast.checkpoint._publish.copies import CARD_FILE, Copies, choose_copies
-from lowcast.checkpoint._report import Fitting, Report
+from lowcast.checkpoint._report import Report
 from lowcast.checkpoint._run.destination import Destination
+from lowcast.checkpoint._run.measuring import GlobalScales
 from lowcast.checkpoint._run.stream import Errors, write_shard
 from lowcast.checkpoint._source import Source, read_source
 
@@ -36,8 +37,8 @@ _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class Fitter(Protocol):
     """Chooses the codes from data, before any shard is written."""
 
-    def prepare(self, plan: Plan, folder: ModelFolder) -> Fitting:
-        """Reads the data, and refuses all that it can without the weights."""
+    def prepare(self, plan: Plan, folder: ModelFolder) -> Report:
+        """Reads the data, refuses all that it can without the weights, and gives the plan."""
 
     def fit(self, plan: Plan, source_identity: object) -> tuple[Plan, str]:
         """The plan that writes the result, and a text that changes with that result."""
@@ -84,8 +85,10 @@ class Conversion:
         is_quantized = work.plan.source.quantization is not None
         if not folder.remote:
             copies.fetch(quantized_source=is_quantized)
-        fitting = self.fitter.prepare(work.plan, folder) if self.fitter else None
-        planned = replace(work.plan.report, fitting=fitting)
+        fitter = self._fitter_for(work)
+        if not (fitter or dry_run):
+            self.destination.refuse_other_fit(None)
+        planned = fitter.prepare(work.plan, folder) if fitter else work.plan.report
         if on_plan:
             on_plan(planned)
         if dry_run:
@@ -94,6 +97,8 @@ class Conversion:
             del work, planned  # Two plans of a large model would double the memory.
             copies.fetch(quantized_source=is_quantized)
             work = self._plan(read_folder(folder, stems=SHARD_STEMS))
+            if not fitter and (fitter := self._fitter_for(work)):  # The headers promised too much.
+                fitter.prepare(work.plan, folder)
         self.destination.check([folder.fetch(CONFIG_FILE).parent, *folder.fetched.values()])
         self.check_weights(work.plan.source)
 
@@ -119,11 +124,14 @@ class Conversion:
         copies = choose_copies(folder, model.weight_files, self.copy, quantizing=quantizing)
         return _Work(_with_files(self.make_plan(source), copies), copies, model.weight_files)
 
+    def _fitter_for(self, work: _Work) -> Fitter | None:
+        return self.fitter if work.plan.uses_data else None
+
     def _fit(self, work: _Work) -> tuple[_Work, str]:
-        if self.fitter is None:
+        if (fitter := self._fitter_for(work)) is None:
             return work, ""
         with self._refusing_changes(work):
-            plan, identity = self.fitter.fit(work.plan, work.source_identity)
+            plan, identity = fitter.fit(work.plan, work.source_identity)
         return replace(work, plan=_with_files(plan, work.copies)), identity
 
     def _write(
@@ -161,11 +169,13 @@ class Conversion:
         done = sum(sizes[shard] for shard in finished)
         advance = start_progress(on_progress, sum(sizes.values()), done)
         errors: Errors = {}
+        global_scales = GlobalScales(plan.jobs())
         for shard, jobs in plan.shards.items():
             if shard in finished:
                 errors |= finished[shard]
             else:
-                of_shard = write_shard(self.destination.output / shard, jobs, advance)
+                ready = global_scales.settle(jobs)
+                of_shard = write_shard(self.destination.output / shard, ready, advance)
                 self.destination.record(shard, fingerprint, of_shard)
                 errors |= of_shard
         return errors

@@ -18,7 +18,7 @@ from lowcast.checkpoint._publish import permissions
 from lowcast.checkpoint._publish.copies import other_work
 from lowcast.checkpoint._run.stream import Errors
 
-# The file that marks a part of the fitting as finished.
+# The file that marks a part of the fitting as finished. Its first line is that fit's fingerprint.
 SEAL = "seal"
 
 _SUFFIX = ".lowcast-partial"
@@ -85,6 +85,17 @@ class Destination:
                 f"{self._name}: holds {_some(others)} beside its model, and --force deletes only "
                 "a model's own files; move the rest, or name another folder"
             )
+
+    def refuse_other_fit(self, fingerprint: str | None) -> None:
+        """Its blocks may have taken hours. A conversion without data has no fingerprint."""
+        for seal in self.fitting.glob(f"*/{SEAL}"):
+            first, is_whole, _ = seal.read_text("ascii", "replace").partition("\n")
+            if is_whole and first != fingerprint:
+                cause = "other options, text, weights or versions" if fingerprint else "--data"
+                raise FileExistsError(
+                    f"{self.work_folder}: holds the unfinished work of a run with {cause}; run "
+                    "that command again to go on with it, or delete this folder to start anew"
+                )
 
     def room(self) -> int:
         """The bytes that the work folder can hold, with those that it has already."""

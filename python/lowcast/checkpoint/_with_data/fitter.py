@@ -4,7 +4,7 @@ import errno
 import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 
@@ -17,23 +17,26 @@ from lowcast.checkpoint._explain import needing_the_extra
 from lowcast.checkpoint._forward.model import BlockModel
 from lowcast.checkpoint._forward.quiet import quiet_transformers
 from lowcast.checkpoint._forward.text import windows_for
-from lowcast.checkpoint._forward.windows import batches
+from lowcast.checkpoint._kv_cache import Caches, CacheScales, scale_for, with_scales
 from lowcast.checkpoint._layers import PlannedLayer
 from lowcast.checkpoint._notes import RESCALED
-from lowcast.checkpoint._options import DEFAULT_LENGTH, DataOptions
-from lowcast.checkpoint._plan import Fitted, Plan
+from lowcast.checkpoint._options import DEFAULT_LENGTH, DataOptions, Options
+from lowcast.checkpoint._plan import Plan
+from lowcast.checkpoint._planned_model import Fitted
 from lowcast.checkpoint._progress import OnBlock, OnProgress
 from lowcast.checkpoint._publish.copies import is_adapter
-from lowcast.checkpoint._report import Fitting
+from lowcast.checkpoint._report import Fitting, HeldOut, Report
 from lowcast.checkpoint._run.destination import Destination
+from lowcast.checkpoint._run.measuring import GlobalScales
 from lowcast.checkpoint._source import Source
-from lowcast.checkpoint._streamed import ChangedTensor
-from lowcast.checkpoint._with_data.blocks import Layers, fit_blocks, measure_held_out
-from lowcast.checkpoint._with_data.estimate import Workload
+from lowcast.checkpoint._streamed import ChangedTensor, DType
+from lowcast.checkpoint._with_data.blocks import Layers, fit_blocks
+from lowcast.checkpoint._with_data.budget import Assigned, Budget
+from lowcast.checkpoint._with_data.choice import choose_layers, traced_batches
+from lowcast.checkpoint._with_data.estimate import workload_of
+from lowcast.checkpoint._with_data.results import FittedModel
 from lowcast.checkpoint._with_data.split import Split, count, least_tokens, split, tokens_to_read
 from lowcast.checkpoint._with_data.state import State
-
-_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
 @dataclass
@@ -41,22 +44,33 @@ class DataFitter:
     """A `Fitter`. It reads the data once, in `prepare`, since that may be a pipe."""
 
     data: Data
-    options: DataOptions
-    with_offset: bool
+    settings: DataOptions
+    options: Options
     destination: Destination
-    make_plan: Callable[[Source, Fitted], Plan]
+    make_plan: Callable[[Source, Options, Fitted | None], Plan]
     on_block: OnBlock | None
     _text: Split = field(init=False)
     _fitting: Fitting = field(init=False)
+    _rescale: bool = field(init=False)
 
-    def prepare(self, plan: Plan, folder: ModelFolder) -> Fitting:
-        if any(map(is_adapter, plan.report.copied_files)):
-            self.options = replace(self.options, rescale=False)  # It must still fit the model.
+    def prepare(self, plan: Plan, folder: ModelFolder) -> Report:
+        budget = self._budget(plan)
+        report = budget.planned(plan.report) if budget else plan.report
         with quiet_transformers(keep_bars=False):
-            model = BlockModel(plan.source, device=self.options.device)
+            model = self._model(plan.source)
             _layers_to_fit(model, plan)
+            if self.options.kv_cache:
+                scales = 2 * len(model.watch_caches()) * plan.source.dtype.itemsize
+                report = replace(report, output_bytes=report.output_bytes + scales)
             self._text, length = self._read(folder, least_tokens(model.hidden_size))
-        workload = _workload(model, plan, self._text)
+        # An adapter must still fit the model, and a norm that several blocks share could suit the
+        # factors of only one.
+        has_adapter = any(map(is_adapter, report.copied_files))
+        self._rescale = self.settings.rescale and not (has_adapter or model.shared_layers)
+        # Factors would change the codes that a quantized source's layers keep.
+        self._rescale &= not any(layer.repacked for layer in report.layers)
+        traced = traced_batches(self._text.fitted) if budget else []
+        workload = workload_of(model, plan.source, report, self._text, traced)
         if (room := self.destination.room()) < workload.disk_bytes:
             advice = f"needs about {size(workload.disk_bytes)}, and its disk has {size(room)} free"
             raise OSError(errno.ENOSPC, advice, str(self.destination.work_folder))
@@ -64,53 +78,96 @@ class DataFitter:
             tokens=workload.tokens,
             held_out_tokens=count(self._text.held_out),
             length=length,
-            device=self.options.device,
+            device=self.settings.device,
             blocks=model.block_count,
             memory_bytes=workload.memory_bytes,
             disk_bytes=workload.disk_bytes,
         )
-        return self._fitting
+        return replace(report, fitting=self._fitting)
 
     def fit(self, plan: Plan, source_identity: object) -> tuple[Plan, str]:
+        source, budget, group_size = plan.source, self._budget(plan), plan.report.group_size
+        fingerprint = self._fingerprint(source_identity, plan, budget)
+        self.destination.refuse_other_fit(fingerprint)
         with quiet_transformers(keep_bars=False):
-            model = BlockModel(plan.source, device=self.options.device)
-            layers = _layers_to_fit(model, plan)
-            fingerprint = self._fingerprint(source_identity, plan)
+            model = self._model(source)
             state = State(self.destination.fitting, fingerprint, model.block_count)
-            fitting = replace(self._fitting, resumed_blocks=state.finished)
             if not state.finished:
                 _rehearse(plan)
+            options, notes = self._choose(model, budget, state) if budget else (self.options, [])
+            plan = self.make_plan(source, options, None) if budget else plan
+            fitting = replace(self._fitting, resumed_blocks=state.finished)
             with state.using_scratch():
-                progress = self._progress("fitting")
-                settings = self.with_offset, self.options.rescale
-                fit_blocks(model, layers, self._text.fitted, state, progress, *settings)
-            fitted, vectors = state.layers(), state.vectors()
-            plan = self.make_plan(_with_vectors(plan.source, vectors), fitted)
-            if (held_out := state.held_out()) is None:
-                with state.using_scratch():
-                    held_out = measure_held_out(
-                        model,
-                        BlockModel(plan.source, device=self.options.device) if vectors else model,
-                        plan.layers(),
-                        fitted,
-                        self._text,
-                        state.scratch,
-                        self._progress("measuring"),
-                        self.with_offset,
-                    )
-                state.save_held_out(held_out)
-        is_rescaled = any(layer.is_rescaled for layer in fitted.values())
-        fitting = replace(fitting, is_rescaled=is_rescaled)
-        notes = (*plan.report.notes, *[RESCALED] * is_rescaled)
-        report = replace(plan.report, fitting=fitting, held_out=held_out, notes=notes)
+                fit_blocks(
+                    model,
+                    _layers_to_fit(model, plan),
+                    self._text.fitted,
+                    state,
+                    self._progress("fitting"),
+                    with_offset=options.writer.input_offset,
+                    rescale=self._rescale,
+                )
+            fitted = state.layers()
+            plan, held_out = self._finish(model, source, options, fitted, state)
+        fitting = replace(fitting, is_rescaled=any(layer.is_rescaled for layer in fitted.values()))
+        report = replace(
+            plan.report,
+            group_size=group_size,
+            fitting=fitting,
+            held_out=held_out,
+            notes=(*plan.report.notes, *notes, *[RESCALED] * fitting.is_rescaled),
+        )
         return replace(plan, report=report), state.identity()
+
+    def _model(self, source: Source) -> BlockModel:
+        return BlockModel(source, device=self.settings.device)
+
+    def _budget(self, plan: Plan) -> Budget | None:
+        def replan(assigned: Assigned) -> Plan:
+            return self.make_plan(plan.source, replace(self.options, assigned=assigned), None)
+
+        return None if self.options.size is None else Budget(plan, self.options, replan)
+
+    def _choose(self, model: BlockModel, budget: Budget, state: State) -> tuple[Options, list[str]]:
+        """The options with each layer's scheme, and the notes that tell of that."""
+        arguments = model, budget, self._text.fitted, state.scratch, self._progress("choosing")
+        with_offset = self.options.writer.input_offset
+        widened = state.choice(partial(choose_layers, *arguments, with_offset=with_offset))
+        return replace(self.options, assigned=budget.assigned(widened)), [budget.note(widened)]
+
+    def _finish(
+        self, model: BlockModel, source: Source, options: Options, fitted: Fitted, state: State
+    ) -> tuple[Plan, HeldOut]:
+        """The plan that writes the fitted blocks, and how good the result is."""
+        vectors = state.vectors()
+        source = _with_vectors(source, vectors)
+        plan = self.make_plan(source, options, fitted)
+        rescaled = self._model(source) if vectors else model
+        result = FittedModel(model, rescaled, plan.layers(), fitted, options.writer.input_offset)
+        caches = self._caches(result, source.dtype, state) if options.kv_cache else {}
+        arguments = self._text, caches, state.scratch, self._progress("measuring")
+        name = "held-out-with-caches" if caches else "held-out"
+        held_out = HeldOut(**state.result(name, lambda: asdict(result.held_out(*arguments))))
+        if caches:
+            plan = self.make_plan(with_scales(source, caches), options, fitted)
+        return plan, held_out
+
+    def _caches(self, result: FittedModel, dtype: DType, state: State) -> Caches:
+        """An attention that reads another's cache must decode it with that one's scales."""
+        owners, *_ = [model.watch_caches() for model in {result.source, result.rescaled}]
+        arguments = self._text.fitted, state.scratch, self._progress("calibrating")
+        peaks = state.result("caches", partial(result.cache_peaks, *arguments))
+        return {
+            attention: CacheScales(*(scale_for(amax, dtype) for amax in peaks[owner]))
+            for attention, owner in owners.items()
+        }
 
     def _read(self, folder: ModelFolder, least: int) -> tuple[Split, int]:
         """The text, and the most tokens that a window may have."""
-        limit = self.options.tokens
+        limit = self.settings.tokens
         if limit < least:
             raise ValueError(f"--tokens {limit} is too few; this model needs at least {least:,}")
-        cutter = windows_for(folder, self.options.length, DEFAULT_LENGTH)
+        cutter = windows_for(folder, self.settings.length, DEFAULT_LENGTH)
         with needing_the_extra("--data"), closing(self.data.documents()) as documents:
             windows, _ = cutter.first(documents, tokens_to_read(limit))
         if count(windows) < least:
@@ -120,13 +177,14 @@ class DataFitter:
             )
         return split(windows, limit, cutter.opening), cutter.length
 
-    def _fingerprint(self, source_identity: object, plan: Plan) -> str:
+    def _fingerprint(self, source_identity: object, plan: Plan, budget: Budget | None) -> str:
         """Of what the results depend on. A run that outgrows its device may go on on another."""
         layers = [(name, each.scheme, each.dtype) for name, each in plan.layers().items()]
         libraries = [version(name) for name in ("torch", "transformers")]
         parts = self._text.fitted, self._text.held_out
         lengths = [list(map(len, windows)) for windows in parts]
-        settings = self.with_offset, self.options.rescale
+        choices = budget and (budget.room, list(budget.choices))
+        settings = self.options.writer.input_offset, self._rescale, choices
         facts = source_identity, layers, settings, libraries, lengths
         digest = hashlib.sha256(ascii(facts).encode())
         for windows in parts:
@@ -161,25 +219,8 @@ def _layers_to_fit(model: BlockModel, plan: Plan) -> Layers:
     return layers
 
 
-def _workload(model: BlockModel, plan: Plan, text: Split) -> Workload:
-    layers, report = model.layers, plan.report
-    return Workload(
-        blocks=[
-            [layers[name] for name in model.layer_names(index)]
-            for index in range(model.block_count)
-        ],
-        hidden_size=model.hidden_size,
-        tokens=count(text.fitted),
-        experts_per_token=plan.source.setting(*_EXPERTS_PER_TOKEN) or 1,
-        scores_per_token=model.heads_with_scores * max(map(len, text.fitted)),
-        batch_tokens=max(batch.size for batch in batches(text.fitted)),
-        output_bytes=report.output_bytes,
-        quantized_bytes=report.output_bytes - sum(kept.bytes for kept in report.kept),
-    )
-
-
 def _rehearse(plan: Plan) -> None:
     """Converts without data and keeps nothing, so that a bad weight is found now, not in hours."""
-    for job in plan.jobs():
+    for job in GlobalScales(plan.jobs()).settle(plan.jobs()):
         for span in job.spans():
             job.run(*span)

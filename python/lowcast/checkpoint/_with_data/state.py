@@ -1,4 +1,4 @@
-"""What is kept of a fit so that it can go on: each finished block's layers, and the last streams.
+"""What is kept of a fit so that it can go on: the finished blocks, the last streams, and records.
 
 Each is a folder that counts only with its seal, which is written last. The seal names the fit,
 and holds the size and the time of every file.
@@ -7,7 +7,7 @@ and holds the size and the time of every file.
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,16 @@ from typing import Any
 from lowcast._files import safetensors
 from lowcast._files.activation_scales import InputScales
 from lowcast._files.atomic_write import atomic_write
-from lowcast.checkpoint._layers import FittedBlock, PlannedLayer
+from lowcast.checkpoint._layers import FittedBlock, FittedLayer, PlannedLayer
 from lowcast.checkpoint._methods.stored import StoredLayer
-from lowcast.checkpoint._report import HeldOut
 from lowcast.checkpoint._run.destination import SEAL, flush, remove
 from lowcast.checkpoint._streamed import Array
 
-_VERSION = 1
+_VERSION = 2
 _LAYERS_FILE = "layers.safetensors"
 _VECTORS_FILE = "vectors.safetensors"
+_CHOICE = "choice"
+_RESULTS = "result-"
 
 
 class State:
@@ -33,7 +34,6 @@ class State:
         self._folder = folder
         self._fingerprint = fingerprint
         self._block_count = block_count
-        self._held_out = folder / "held-out"
         # For what need not outlast the process.
         self.scratch = folder / "scratch"
         # It derives from the user's text.
@@ -64,8 +64,9 @@ class State:
             shape = planned[name].scheme.scale_shape(planned[name].weight.shape)
             arrays[f"{name}.codes"] = layer.quantized.codes
             arrays[f"{name}.scale"] = layer.quantized.scale.reshape(shape)
-            scales = layer.input_scales and dataclasses.astuple(layer.input_scales)
-            facts[name] = [layer.tokens, layer.is_nearest, scales, layer.is_rescaled]
+            if layer.quantized.zero_point is not None:
+                arrays[f"{name}.zero_point"] = layer.quantized.zero_point.reshape(shape)
+            facts[name] = _facts(layer)
         safetensors.write(folder / _LAYERS_FILE, arrays)
         safetensors.write(folder / _VECTORS_FILE, fitted.vectors)
         self._seal(folder, facts)
@@ -76,10 +77,15 @@ class State:
         found = {}
         for folder in map(self._block, range(self.finished)):
             tensors = safetensors.read_header(folder / _LAYERS_FILE).tensors
-            for name, (tokens, is_nearest, scales, is_rescaled) in self._contents(folder).items():
-                codes, scale = tensors[f"{name}.codes"], tensors[f"{name}.scale"]
-                inputs = InputScales(*scales) if scales else None
-                found[name] = StoredLayer(codes, scale, tokens, is_nearest, inputs, is_rescaled)
+            for name, facts in self._contents(folder).items():
+                scales = facts.pop("input_scales")
+                found[name] = StoredLayer(
+                    codes=tensors[f"{name}.codes"],
+                    scale=tensors[f"{name}.scale"],
+                    zero_point=tensors.get(f"{name}.zero_point"),
+                    input_scales=scales and InputScales(*scales),
+                    **facts,
+                )
         return found
 
     def vectors(self) -> dict[str, safetensors.Tensor]:
@@ -89,16 +95,20 @@ class State:
         return {name: tensor for each in headers for name, tensor in each.tensors.items()}
 
     def identity(self) -> str:
-        """Changes if any block is fitted again."""
-        seals = (self._block(index) / SEAL for index in range(self.finished))
+        """Changes if any block is fitted again, or any result is found again."""
+        seals = sorted(self._folder.glob(f"*/{SEAL}"))
         return hashlib.sha256(b"".join(map(Path.read_bytes, seals))).hexdigest()
 
-    def held_out(self) -> HeldOut | None:
-        return HeldOut(**self._contents(self._held_out)) if self._held_out.exists() else None
+    def choice(self, find: Callable[[], object]) -> Any:
+        """What is settled once, before the first block, and what all blocks then depend on."""
+        if not self._is_sealed(self._folder / _CHOICE):
+            self.finished = 0
+            self._tidy()
+        return self._record(_CHOICE, find)
 
-    def save_held_out(self, held_out: HeldOut) -> None:
-        self._held_out.mkdir()
-        self._seal(self._held_out, dataclasses.asdict(held_out))
+    def result(self, name: str, find: Callable[[], object]) -> Any:
+        """What is found once, after the last block."""
+        return self._record(_RESULTS + name, find)
 
     @contextmanager
     def using_scratch(self) -> Iterator[None]:
@@ -107,6 +117,14 @@ class State:
             yield
         finally:
             remove(self.scratch)
+
+    def _record(self, name: str, find: Callable[[], object]) -> Any:
+        if not (folder := self._folder / name).exists():
+            with self.using_scratch():
+                contents = find()
+            folder.mkdir()
+            self._seal(folder, contents)
+        return self._contents(folder)
 
     def _block(self, index: int) -> Path:
         return self._folder / f"block-{index}"
@@ -122,37 +140,49 @@ class State:
 
     def _tidy(self) -> None:
         kept = set(map(self._block, range(self.finished)))
-        if self.finished == self._block_count and self._is_sealed(self._held_out):
-            kept.add(self._held_out)
+        results = self._folder.glob(f"{_RESULTS}*") if self.finished == self._block_count else ()
+        kept.update(filter(self._is_sealed, (self._folder / _CHOICE, *results)))
         if 0 < self.finished < self._block_count:
             kept.add(self.streams(self.finished))
         for path in set(self._folder.iterdir()) - kept:
             remove(path)
 
-    def _seal(self, folder: Path, contents: Mapping[str, object]) -> None:
+    def _seal(self, folder: Path, contents: object) -> None:
         for path in folder.rglob("*"):
             flush(path)
         stamp, text = self._stamp(folder), json.dumps(contents, default=lambda x: x.item())
         with atomic_write(folder / SEAL) as file:
-            file.write(f"{_digest(stamp, text)}\n{text}".encode())
+            file.write(f"{self._fingerprint}\n{_digest(stamp, text)}\n{text}".encode())
         flush(folder)
         flush(self._folder)
 
     def _is_sealed(self, folder: Path) -> bool:
         try:
-            digest, _, text = (folder / SEAL).read_text("ascii").partition("\n")
+            _, digest, text = (folder / SEAL).read_text("ascii").split("\n")
             return digest == _digest(self._stamp(folder), text)
-        except (FileNotFoundError, NotADirectoryError, UnicodeError):
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return False
 
     def _contents(self, folder: Path) -> Any:
-        return json.loads((folder / SEAL).read_text("ascii").partition("\n")[2])
+        return json.loads((folder / SEAL).read_text("ascii").rpartition("\n")[2])
 
     def _stamp(self, folder: Path) -> object:
         files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != SEAL)
         statuses = {path.relative_to(folder).as_posix(): path.stat() for path in files}
         stamps = {name: (each.st_size, each.st_mtime_ns) for name, each in statuses.items()}
         return _VERSION, self._fingerprint, folder.name, stamps
+
+
+def _facts(layer: FittedLayer) -> dict[str, object]:
+    """The fields of a `StoredLayer` that are no tensors."""
+    return {
+        "tokens": layer.tokens,
+        "is_nearest": layer.is_nearest,
+        "input_scales": layer.input_scales and dataclasses.astuple(layer.input_scales),
+        "is_rescaled": layer.is_rescaled,
+        "input_global_scale": layer.input_global_scale,
+        "global_scale": layer.quantized.global_scale,
+    }
 
 
 def _digest(stamp: object, text: str) -> str:

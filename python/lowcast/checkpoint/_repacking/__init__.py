@@ -1,0 +1,1 @@
+"""Decides what a conversion keeps of a source that is quantized already."""
