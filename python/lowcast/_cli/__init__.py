@@ -8,7 +8,17 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import lowcast
-from lowcast._cli import build_torch, calibrate, compare, demo, dequantize, info, onnx, quantize
+from lowcast._cli import (
+    build_torch,
+    calibrate,
+    compare,
+    demo,
+    dequantize,
+    generate,
+    info,
+    onnx,
+    quantize,
+)
 from lowcast._cli import eval as evaluate
 from lowcast._cli.terminal import printable
 
@@ -60,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         "demo": demo,
         "dequantize": dequantize,
         "eval": evaluate,
+        "generate": generate,
         "info": info,
         "onnx": onnx,
         "quantize": quantize,

@@ -7,6 +7,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from lowcast._cli import terminal
 
+# The stages that count something else than blocks.
+_UNITS = {"choosing": "input"}
+
 
 class BlockProgress:
     """An `on_block`. rich's own estimate forgets its speed when a block takes over 30 seconds."""
@@ -24,7 +27,8 @@ class BlockProgress:
         is_new = stage != self._stage
         if is_new:
             self._stage, self._first_block, self._started = stage, done, now
-        text = f"{stage.capitalize()}: {done:,} of {terminal.counted(total, self._unit)}"
+        unit = _UNITS.get(stage, self._unit)
+        text = f"{stage.capitalize()}: {done:,} of {terminal.counted(total, unit)}"
         if self._first_block < done < total:
             seconds = (now - self._started) / (done - self._first_block) * (total - done)
             text += f", about {timedelta(seconds=round(seconds))} left"

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE",
         help="a hub id (distilbert/distilgpt2), a model folder, or a safetensors or .npy file",
     )
-    conversion.add_group_size(parser)
+    conversion.add_block_options(parser)
     conversion.add_revision(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, with every layer")
     parser.add_argument(
@@ -30,6 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
         comparison = checkpoint.compare(
             arguments.source,
             group_size=arguments.group_size,
+            asymmetric=arguments.asymmetric,
             revision=arguments.revision,
             plot=arguments.plot,
             on_progress=bar,

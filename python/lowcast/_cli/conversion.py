@@ -11,18 +11,25 @@ from rich.progress import DownloadColumn, TransferSpeedColumn
 from lowcast._cli import conversion_report, terminal
 from lowcast.checkpoint import Report
 from lowcast.checkpoint._progress import OnProgress
-from lowcast.checkpoint._schemes import GROUPED_SCHEMES
+from lowcast.checkpoint._schemes import ASYMMETRIC_SCHEMES, GROUPED_SCHEMES
 
 _SECONDS_PER_LOG_LINE = 10
 
 
-def add_group_size(parser: argparse.ArgumentParser) -> None:
+def add_block_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--group-size",
         type=int,
         metavar="N",
         help=f"for {GROUPED_SCHEMES}, the columns that share a scale "
-        "(default: the largest of 128, 64 and 32 that fits the model)",
+        "(default: the largest of 128, 64 and 32 that fits the model; at 8 bits, a whole row; "
+        "or that of a source that is quantized already)",
+    )
+    parser.add_argument(
+        "--asymmetric",
+        action=argparse.BooleanOptionalAction,
+        help=f"for {ASYMMETRIC_SCHEMES}, give each scale a zero point "
+        "(default: only if the source is quantized with them)",
     )
 
 
@@ -49,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="replace a DST that is empty or holds only a model, once the new one is complete",
     )
     parser.add_argument(
-        "--dry-run", action="store_true", help="print the plan, from the headers alone"
+        "--dry-run", action="store_true", help="print the plan, without reading the weights"
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with every tensor")
 

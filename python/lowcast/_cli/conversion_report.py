@@ -21,11 +21,12 @@ def show_plan(console: Console, plan: Report) -> None:
     if plan.scheme is None:
         action = f"Decoding {counted(len(plan.layers), 'layer')} to {plan.dtype}"
     else:
-        groups = f" in groups of {plan.group_size}" if plan.group_size else ""
+        form = plan.schemes[0] if len(plan.schemes) == 1 else counted(len(plan.schemes), "scheme")
         action = (
             f"Quantizing {counted(len(plan.layers), 'layer')} of a {plan.dtype} model to "
-            f"{plan.scheme}{groups}, as {plan.format}"
+            f"{form}, as {plan.format}"
         )
+        action += f", with a KV cache in {plan.kv_cache}" if plan.kv_cache else ""
     console.print(f"{action}\n{_sizes(plan)}, in {counted(len(plan.shards), 'shard')}")
     if plan.share_note:
         console.print(printable(plan.share_note), style="yellow")
@@ -36,7 +37,7 @@ def show_plan(console: Console, plan: Report) -> None:
             f"It needs about {size(fitting.memory_bytes)} of memory and "
             f"{size(fitting.disk_bytes)} of disk"
         )
-    for table in (_kept(plan), _loaders(plan)):
+    for table in (_schemes(plan), _kept(plan), _loaders(plan)):
         if table.row_count:
             console.print()
             console.print(table)
@@ -55,11 +56,13 @@ def show_result(console: Console, report: Report, plan: Report) -> None:
         _show_fitting(console, report, plan)
         if blocks := report.fitting.resumed_blocks:
             console.print(f"An earlier run had fitted {counted(blocks, 'block')}.")
-    elif report.sqnr_db is not None:
+    elif report.sqnr_db is not None and not all(layer.repacked for layer in report.layers):
+        which = "rounded" if any(layer.repacked for layer in report.layers) else "quantized"
         table = terminal.table(["Worst layers"], ["SQNR, dB"])
         for layer in report.worst_layers():
-            table.add_row(printable(layer.name), decibels(layer.sqnr_db or 0))
-        table.add_row("All quantized layers", decibels(report.sqnr_db), style="bold")
+            if not layer.repacked:
+                table.add_row(printable(layer.name), decibels(layer.sqnr_db or 0))
+        table.add_row(f"All {which} layers", decibels(report.sqnr_db), style="bold")
         console.print(table)
         console.print()
     if report.resumed_shards:
@@ -77,7 +80,7 @@ def show_result(console: Console, report: Report, plan: Report) -> None:
 def _show_fitting(console: Console, report: Report, plan: Report) -> None:
     """What the plan could not know."""
     if report.loaders != plan.loaders:
-        console.print("The layers that keep a scale per token change this:", style="yellow")
+        console.print("The schemes that the data chose change this:", style="yellow")
         console.print(_loaders(report))
         console.print()
     for note in report.notes:
@@ -98,6 +101,13 @@ def _show_held_out(console: Console, held_out: HeldOut) -> None:
 def _sizes(report: Report) -> str:
     share = report.output_bytes / report.source_bytes
     return f"{size(report.source_bytes)} -> {size(report.output_bytes)} ({share:.0%})"
+
+
+def _schemes(plan: Report) -> Table:
+    table = terminal.table(["Scheme"], ["Layers", "Size"])
+    for use in plan.schemes if len(plan.schemes) > 1 else ():
+        table.add_row(str(use), f"{use.layers:,}", size(use.bytes))
+    return table
 
 
 def _kept(plan: Report) -> Table:

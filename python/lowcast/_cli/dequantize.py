@@ -1,4 +1,4 @@
-"""Write a plain float copy of a compressed-tensors, ModelSlim or FP8 checkpoint."""
+"""Write a plain float copy of a quantized checkpoint: lowcast's, FP8, GPTQ, AWQ or ModelOpt."""
 
 import argparse
 from functools import partial

@@ -82,6 +82,8 @@ def _notes(evaluation: Evaluation) -> Iterator[str]:
     for model in evaluation.checkpoints:
         if (count := model.quality.nan_tokens) > in_source:
             yield f"{model.size.name} gives NaN or Inf at {counted(count, 'token')}."
+        if model.rounded_caches:
+            yield f"{model.size.name} ran with its keys and values in FP8, as its config says."
     if evaluation.inputs == 1:
         yield "One input gives no standard error: use more text, or a smaller --length."
     if evaluation.source.format != "float":

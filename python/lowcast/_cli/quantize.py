@@ -9,7 +9,7 @@ from lowcast import checkpoint
 from lowcast._cli import conversion, text_arguments
 from lowcast._cli.block_progress import BlockProgress
 from lowcast.checkpoint._formats import DEFAULT_FORMAT, FORMATS
-from lowcast.checkpoint._options import DEFAULT_TOKENS, LOADERS
+from lowcast.checkpoint._options import DEFAULT_TOKENS, KV_CACHES, LOADERS
 from lowcast.checkpoint._schemes import SCHEMES, STATIC_SCHEMES
 
 SUMMARY = "quantize a checkpoint for transformers, vLLM or vllm-ascend"
@@ -27,9 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         choices=FORMATS,
-        default=DEFAULT_FORMAT,
         help="; ".join(f"{name} has {each.held_schemes}" for name, each in FORMATS.items())
-        + " (default: %(default)s)",
+        + f" (default: {DEFAULT_FORMAT}, or the model's own if that has the scheme)",
     )
     parser.add_argument(
         "--for",
@@ -39,7 +38,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the only program that must load it rightly: {', '.join(LOADERS)} "
         f"(default: {usual_loaders})",
     )
-    conversion.add_group_size(parser)
+    conversion.add_block_options(parser)
+    parser.add_argument(
+        "--layers",
+        action="append",
+        default=[],
+        metavar="PATTERN=SCHEME",
+        help="give some layers another scheme (experts=nvfp4a16), with patterns as for --ignore; "
+        "may be repeated, and the first match wins",
+    )
     parser.add_argument(
         "--ignore",
         action="append",
@@ -78,6 +85,16 @@ def _add_data_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="keep each weight at its own size, so that adapters made for SRC still fit",
     )
+    add(
+        "--size",
+        help="with --data and a 4-bit scheme, give 8 bits to the layers that suffer most, until "
+        "the weights take this much (5GB, 4.5GiB)",
+    )
+    add(
+        "--kv-cache",
+        choices=KV_CACHES,
+        help="with --data, add the scales with which loaders cache keys and values in 8 bits",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -86,9 +103,13 @@ def run(arguments: argparse.Namespace) -> None:
         scheme=arguments.scheme,
         format=arguments.format,
         group_size=arguments.group_size,
+        asymmetric=arguments.asymmetric,
+        layers=arguments.layers,
         ignore=arguments.ignore,
         calibration=arguments.calibration,
         loader=arguments.loader,
+        size=arguments.size,
+        kv_cache=arguments.kv_cache,
         **{name: getattr(arguments, name) for name in _DATA_OPTIONS},
     )
     with closing(BlockProgress()) as progress:

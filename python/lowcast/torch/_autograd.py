@@ -14,7 +14,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from . import _operators, _schemas  # noqa: F401  # The first defines the operators.
+from . import _fused, _operators, _schemas  # noqa: F401  # The first two define the operators.
 from ._library import library, ops
 
 Function: TypeAlias = _SingleLevelFunction
@@ -28,6 +28,8 @@ _ONLY_CODES = (
     "quantized_adaptive_avg_pool2d",
     "scale_cast",
 )
+# Their gradients are in _fused_gradients.py.
+_FUSED = ("rms_norm", "swiglu")
 # Both are linear, and each is the other's transpose.
 _TRANSPOSES = {
     ops.adaptive_avg_pool2d.default: ops.adaptive_avg_pool2d_backward.default,
@@ -52,7 +54,9 @@ class Call:
             forward_ad._set_fwd_grad_enabled(True),
             torch._C._AutoDispatchBelowAutograd(),
         ):
-            return self.op(*arguments[:count], **named)
+            result = self.op(*arguments[:count], **named)
+        # A Function sees no tensors inside a list.
+        return tuple(result) if isinstance(result, list) else result
 
 
 class Pooling(Function):  # type: ignore[misc]
@@ -161,5 +165,5 @@ for _name in _schemas.defined:
     _op = getattr(ops, _name).default
     if _name in _ONLY_CODES:
         library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-    else:
+    elif _name not in _FUSED:
         _differentiate(_op, Pooling if _op in _TRANSPOSES else NotDifferentiableWithCodes)

@@ -45,7 +45,8 @@ def to_torch(q: QuantizedTensor) -> Tensor:
 
     # A copy, since torch takes neither negative strides nor read-only memory.
     codes = torch.from_numpy(q.codes.copy(order="K"))
-    scale = torch.from_numpy(q.scale.astype(np.float64).ravel())
+    products = q.scale.astype(np.float32) * (1 if q.global_scale is None else q.global_scale)
+    scale = torch.from_numpy(products.astype(np.float64).ravel())
     offsets = np.zeros(q.scale.size) if q.zero_point is None else q.zero_point.astype(np.float64)
     zero_point = torch.from_numpy(offsets.ravel())
     limits = format_info(q.format)

@@ -14,8 +14,9 @@ from torch._prims_common import is_contiguous_or_false
 
 import lowcast
 from lowcast import _core
+from lowcast._ops import nvfp4_quant as nvfp4
 
-from . import _int_mm, _int_mm_cuda, _operators  # noqa: F401  # The last defines the operators.
+from . import _fused, _int_mm, _operators, _products  # noqa: F401  # They define the operators.
 from ._library import library, ops
 from ._schemas import Pair
 
@@ -99,12 +100,13 @@ def grouped_quant_max(x: Tensor, group_list: Tensor, format: str) -> Pair:
 
 
 @_fake
-def block_quant(x: Tensor, format: str, block: Sequence[int]) -> Pair:
+def block_quant(x: Tensor, format: str, block: Sequence[int], symmetric: bool) -> list[Tensor]:
     _check_rank("x", x, 2)
     if len(block) != 2:
         raise ValueError(f"block must be (rows, columns), not {block}")
     shape = [*x.shape[:-2], _blocks(x.shape[-2], block[0]), _blocks(x.shape[-1], block[1])]
-    return _codes(x, format), _empty(x, shape, torch.float32)
+    zero_points = [] if symmetric else [_empty(x, shape, torch.int32)]
+    return [_codes(x, format), _empty(x, shape, torch.float32), *zero_points]
 
 
 @_fake
@@ -114,6 +116,13 @@ def mx_quant(x: Tensor, format: str, axis: int, block_size: int) -> Pair:
         raise ValueError(f"axis {axis} is out of range for the shape {shape}")
     shape[axis] = _blocks(shape[axis], block_size)
     return _codes(x, format), _empty(x, shape, torch.float8_e8m0fnu)
+
+
+@_fake
+def nvfp4_quant(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    codes = _codes(x, nvfp4.FORMAT)
+    scale = _empty(x, [*x.shape[:-1], _blocks(x.shape[-1], nvfp4.BLOCK_SIZE)], torch.float8_e4m3fn)
+    return codes, scale, _empty(x, [], torch.float32)
 
 
 @_fake
@@ -129,6 +138,38 @@ def grouped_scale_cast(x: Tensor, format: str) -> Tensor:
 @_fake
 def scale_decode(codes: Tensor, format: str, dtype: torch.dtype | None) -> Tensor:
     return decode(codes, format, dtype)
+
+
+@_fake
+def rms_norm(x: Tensor, residual: Tensor | None, return_rstd: bool) -> tuple[Tensor, ...]:
+    _check_rank("x", x, 1)
+    return (
+        _empty(x, x.shape, _result_dtype(x)),
+        _empty(x, [0] if residual is None else x.shape, _result_dtype(x)),
+        _empty(x, [*x.shape[:-1], 1] if return_rstd else [0], torch.float32),
+    )
+
+
+@_fake
+def rms_norm_quant(
+    x: Tensor, residual: Tensor | None, return_rstd: bool, format: str, mode: str
+) -> tuple[Tensor, ...]:
+    y, *extras = rms_norm(x, residual, return_rstd)
+    return *_quantized_rows(y, format, mode), *extras
+
+
+@_fake
+def swiglu(x: Tensor) -> Tensor:
+    _check_rank("x", x, 1)
+    torch._check_value(
+        x.shape[-1] % 2 == 0, lambda: "each gate has a value, so the last axis must be even"
+    )
+    return _empty(x, [*x.shape[:-1], x.shape[-1] // 2], _result_dtype(x))
+
+
+@_fake
+def swiglu_quant(x: Tensor, format: str, mode: str) -> Pair:
+    return _quantized_rows(swiglu(x), format, mode)
 
 
 @_fake
@@ -162,8 +203,30 @@ def quantized_adaptive_avg_pool2d(codes: Tensor, output_size: Sequence[int]) -> 
 @_fake
 def int_mm(a: Tensor, b: Tensor) -> Tensor:
     _int_mm.check(a, b)
-    _int_mm_cuda.check_devices(a, b)
     return _empty(a, [a.shape[0], b.shape[1]], torch.int32)
+
+
+@_fake
+def linear(x: Tensor, out_features: int, dtype: torch.dtype | None) -> Tensor:
+    _check_rank("x", x, 1)
+    own_dtype = _result_dtype(x) if x.is_floating_point() else torch.float32
+    return _empty(x, [*x.shape[:-1], out_features], dtype or own_dtype)
+
+
+@_fake
+def grouped_linear(x: Tensor, out_features: int) -> Tensor:
+    return linear(x, out_features, None)
+
+
+@_fake
+def half_linear(x: Tensor, weight: Tensor) -> Tensor:
+    _check_rank("weight", weight, 2, 2)
+    return linear(x, weight.shape[0], None)
+
+
+@_fake
+def weight_rows(in_features: int, indices: Tensor, dtype: torch.dtype) -> Tensor:
+    return _empty(indices, [*indices.shape, in_features], dtype)
 
 
 def _check_one_device(arguments: Sequence[object]) -> None:
@@ -202,6 +265,16 @@ def _codes(x: Tensor, format: str, layout: list[int] | None = None) -> Tensor:
         )
         shape[-1] //= 2
     return _empty(x, shape, getattr(torch, info.dtype.name), layout)
+
+
+def _quantized_rows(values: Tensor, format: str, mode: str) -> Pair:
+    if mode == "pertoken":
+        return dynamic_quant(values, format, mode, True)[:2]
+    if mode == "mx":
+        return mx_quant(values, format, -1, 32)
+    if mode != "static":
+        raise ValueError(f"mode must be one of pertoken, static, mx, not {mode!r}")
+    return _codes(values, format), _empty(values, [0], torch.float32)
 
 
 def _result_dtype(x: Tensor) -> torch.dtype:

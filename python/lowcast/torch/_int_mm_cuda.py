@@ -10,21 +10,18 @@ from ._library import library
 # where rows start at multiples of 16 bytes.
 _LEAST_ROWS = 32
 _MULTIPLE = 16
-
-
-def check_devices(a: Tensor, b: Tensor) -> None:
-    if a.device != b.device:
-        raise ValueError(f"int_mm: tensors must be on one device, not {a.device} and {b.device}")
+# No sum of this many products of int8 values leaves int32.
+_SAFE_DEPTH = (2**31 - 1) // 128**2
+_PART_DEPTH = 2**16
 
 
 def kernel(a: Tensor, b: Tensor) -> Tensor:
     _int_mm.check(a, b)
-    check_devices(a, b)
     (rows, depth), columns = a.shape, b.shape[1]
     if a.numel() == 0 or b.numel() == 0:
         return a.new_zeros((rows, columns), dtype=torch.int32)
-    if depth > _int_mm.SAFE_DEPTH:
-        return _int_mm.deep_product(kernel, a, b)
+    if depth > _SAFE_DEPTH:
+        return _deep_product(a, b)
     # The tensor cores take both operands with the summed axis innermost.
     left = _padded(a, max(rows, _LEAST_ROWS), _rounded_up(depth))
     right = _padded(b.T, _rounded_up(columns), _rounded_up(depth))
@@ -32,6 +29,20 @@ def kernel(a: Tensor, b: Tensor) -> Tensor:
     if product.shape == (rows, columns):
         return product
     return product[:rows, :columns].clone(memory_format=torch.contiguous_format)
+
+
+def _deep_product(a: Tensor, b: Tensor) -> Tensor:
+    """Adds up products of a safe depth in int64, where an overflow of int32 shows."""
+    total = a.new_zeros((a.shape[0], b.shape[1]), dtype=torch.int64)
+    for left, right in zip(a.split(_PART_DEPTH, 1), b.split(_PART_DEPTH), strict=True):
+        total += kernel(left, right)
+    narrow = total.int()
+    if (overflows := narrow != total).any():
+        raise ValueError(
+            f"int_mm: a sum of {a.shape[1]} products is {total[overflows][0].item()}, which int32 "
+            f"cannot hold. Multiply parts of K of at most {_SAFE_DEPTH}, and add them as int64"
+        )
+    return narrow
 
 
 def _rounded_up(extent: int) -> int:

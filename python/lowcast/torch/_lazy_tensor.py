@@ -1,4 +1,4 @@
-"""A W8A8 layer's float weight: it is computed only if it is used, and refuses to be changed."""
+"""A quantized layer's float weight: it is computed only if it is used, and is read-only."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 READ_ONLY = (
-    "W8A8Linear: weight is computed from int8 codes, and cannot be changed; change the float model "
-    "and quantize it again, or change a clone()"
+    "a quantized layer's weight is computed from its codes, and cannot be changed; change the "
+    "float model and quantize it again, or change a clone()"
 )
 
 _PROPERTIES = (Tensor.dtype, Tensor.device, Tensor.shape, Tensor.ndim, Tensor.requires_grad)
@@ -75,3 +76,31 @@ class LazyTensor(ReadOnlyTensor):
 
     def _values(self) -> Tensor:
         return self.compute()
+
+
+class _ExportedWeight(LazyTensor):
+    """``torch.export`` keeps every step that it sees, so it is shown none until a value is used."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> Any:
+        if function in _NEED_NO_VALUES:
+            return super().__torch_function__(function, types, args, kwargs)
+        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def lazy_weight(
+    compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return LazyTensor(compute, shape, torch.empty(0, dtype=dtype, device=device))
+    if torch.compiler.is_dynamo_compiling():  # Its compilers drop what is not used.
+        return compute()
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        return _ExportedWeight(compute, shape, torch.empty(0, dtype=dtype, device=device))

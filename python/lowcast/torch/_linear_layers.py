@@ -1,17 +1,23 @@
-"""Which layers of a model can become W8A8 layers, and putting those in their place."""
+"""Which layers of a model can be quantized, and putting new layers in their place."""
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lowcast._models.patterns import compile_pattern
-from lowcast._torch_base.linear import has_own_forward, is_linear, weight_of
+from lowcast._torch_base.linear import has_own_forward, is_linear, is_plain_product, weight_of
 
+from ._narrow_weight import NarrowWeight
+from ._packed.matrix import PackedLayer
 from ._w8a8_linear import MAX_IN_FEATURES, W8A8Linear
+
+_NAMES_IN_A_WARNING = 3
+_QUANTIZED = (W8A8Linear, PackedLayer)
 
 
 @dataclass(frozen=True)
@@ -25,22 +31,28 @@ class LinearLayers:
     def layers(self) -> dict[str, nn.Module]:
         return {name: layer for group in self.groups for name, layer in group.items()}
 
+    def only(self, names: Collection[str]) -> "LinearLayers":
+        groups = ({name: each[name] for name in each if name in names} for each in self.groups)
+        return LinearLayers(list(filter(None, groups)), self.refused)
 
-def select(model: nn.Module, exclude: Iterable[str]) -> LinearLayers:
+
+def select(model: nn.Module, exclude: Iterable[str], *, for_scheme: bool = False) -> LinearLayers:
     _check_is_in_float(model)
     excluded = _excluded(model, exclude)
     # Attention multiplies by its out_proj's weight itself, so int8 would gain nothing.
     excluded |= {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    excluded |= {module for module in model.modules() if isinstance(module, _QUANTIZED)}
     chosen: dict[nn.Module, str] = {}
     refused = defaultdict(list)
     for name, module in model.named_modules():
         if is_linear(module) and module not in excluded:
-            if reason := _obstacle(module):
+            is_usual = is_plain_product(module) if for_scheme else not has_own_forward(module)
+            if reason := _obstacle(module) if is_usual else "they have a forward of their own":
                 refused[reason].append(name)
             else:
                 chosen[module] = name
         elif module not in excluded and _holds_fused_experts(name, module):
-            refused["they hold fused experts, which are not Linear layers"].append(name)
+            refused["they hold fused experts, of which a scheme takes the known kinds"].append(name)
 
     # A weight that a float module also holds stays one float tensor, as an embedding's does.
     held_in_float = {
@@ -59,19 +71,44 @@ def select(model: nn.Module, exclude: Iterable[str]) -> LinearLayers:
     return LinearLayers(list(groups.values()), dict(refused))
 
 
-def replace(model: nn.Module, layers: Mapping[nn.Module, W8A8Linear], inplace: bool) -> nn.Module:
+def replace(
+    model: nn.Module, layers: Mapping[nn.Module, nn.Module], copies: dict[int, Any] | None
+) -> nn.Module:
+    """Changes the model itself, or with a memo of ``copies`` a deep copy of it."""
     if model in layers:
         return layers[model]
-    if inplace:
-        for parent in list(model.modules()):
-            for name, child in parent._modules.items():
-                if child in layers:
-                    parent._modules[name] = layers[child]
+    if copies is None:
+        put_in_place(model, layers)
     else:
         # The float layers count as copied already, so their weights are never duplicated.
-        model = copy.deepcopy(model, {id(old): new for old, new in layers.items()})
+        model = copy.deepcopy(model, copies | {id(old): new for old, new in layers.items()})
     _avoid_float_fast_paths(model)
     return model
+
+
+def put_in_place(model: nn.Module, modules: Mapping[nn.Module, nn.Module]) -> None:
+    for parent in list(model.modules()) if modules else ():
+        for name, child in parent._modules.items():
+            if child in modules:
+                parent._modules[name] = modules[child]
+
+
+def patterns_in(exclude: Iterable[str]) -> list[str]:
+    patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"exclude must hold names, not a {type(pattern).__name__}")
+    return patterns
+
+
+def listed(names: list[str]) -> str:
+    more = len(names) - _NAMES_IN_A_WARNING
+    shown = ", ".join(map(repr, names[:_NAMES_IN_A_WARNING]))
+    return f"{shown} and {more} more" if more > 0 else shown
+
+
+def not_finite(name: str) -> ValueError:
+    return ValueError(f"quantize_model: the weight of {name!r} holds a NaN or an Inf")
 
 
 def _check_is_in_float(model: nn.Module) -> None:
@@ -87,9 +124,7 @@ def _check_is_in_float(model: nn.Module) -> None:
 def _excluded(model: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
     excluded: set[nn.Module] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"exclude must hold names, not a {type(pattern).__name__}")
+    for pattern in patterns:
         names_it = compile_pattern("exclude", pattern)
         matches = [module for name, module in modules.items() if names_it(name)]
         if not matches:
@@ -103,11 +138,10 @@ def _obstacle(layer: nn.Module) -> str | None:
         return "their weights are not plain floats"
     if nn.parameter.is_lazy(layer.weight):
         return "they have no weights yet"
-    if has_own_forward(layer):
-        return "they have a forward of their own"
     if layer._forward_hooks or layer._forward_pre_hooks:
         return "they have hooks"
-    if type(layer.weight) not in (nn.Parameter, Tensor) or not layer.weight.is_floating_point():
+    is_plain = type(layer.weight) in (nn.Parameter, Tensor, NarrowWeight)
+    if not is_plain or not layer.weight.is_floating_point():
         return "their weights are not plain floats"
     if layer.weight.numel() == 0:
         return "they are empty"
@@ -134,7 +168,7 @@ def _avoid_float_fast_paths(model: nn.Module) -> None:
     """torch's own encoder has a fused path that reads its layers' weights and never calls them."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer) and any(
-            isinstance(inner, W8A8Linear) for inner in module.modules()
+            isinstance(inner, _QUANTIZED) for inner in module.modules()
         ):
             if isinstance(module, nn.TransformerEncoder):
                 module.use_nested_tensor = False

@@ -35,13 +35,22 @@ def quantize(
     *,
     axis: int | None = None,
     block: Block | None = None,
+    global_scale: Numbers | None = None,
 ) -> Tensor:
     """Returns the codes for given scales, as ONNX's QuantizeLinear. See ``lowcast.quantize``."""
     if traced.go_unchecked(x):
         traced.check_scales("quantize", scale)
+        if global_scale is not None:
+            traced.check_scales("quantize", global_scale)
         traced.check_zero_points("quantize", zero_point, format)
     return ops.quantize.default(
-        x, format, _floats(scale, x), _whole(zero_point, x), axis, _extents(block)
+        x,
+        format,
+        _floats(scale, x),
+        _whole(zero_point, x),
+        axis,
+        _extents(block),
+        _floats(global_scale, x),
     )
 
 
@@ -55,8 +64,12 @@ def dequantize(
     axis: int | None = None,
     block: Block | None = None,
     dtype: torch.dtype = torch.float32,
+    global_scale: Numbers | None = None,
 ) -> Tensor:
-    """Returns ``(decode(codes) - zero_point) * scale`` in float32, then rounded to ``dtype``."""
+    """Returns ``(decode(codes) - zero_point) * scale`` in float32, then rounded to ``dtype``.
+
+    A ``global_scale`` multiplies every scale first.
+    """
     return ops.dequantize.default(
         codes,
         format,
@@ -65,6 +78,7 @@ def dequantize(
         axis,
         _extents(block),
         _dtype("dequantize", "dtype", dtype),
+        _floats(global_scale, codes),
     )
 
 
@@ -78,10 +92,18 @@ def squared_error(
     *,
     axis: int | None = None,
     block: Block | None = None,
+    global_scale: Numbers | None = None,
 ) -> Pair:
     """Returns ``(signal, noise)``: the float64 sums of ``x**2`` and of the squared errors."""
     signal, noise = ops.squared_error.default(
-        x, codes, format, _floats(scale, x), _whole(zero_point, x), axis, _extents(block)
+        x,
+        codes,
+        format,
+        _floats(scale, x),
+        _whole(zero_point, x),
+        axis,
+        _extents(block),
+        _floats(global_scale, x),
     )
     return signal, noise
 
@@ -133,7 +155,7 @@ def grouped_quant_max(
     return codes, amax
 
 
-@operator(results=2)
+@operator(results=None)
 def block_quant(
     x: Tensor,
     format: str,
@@ -142,18 +164,25 @@ def block_quant(
     scale_dtype: torch.dtype = torch.float32,
     dst_type_max: float = 0.0,
     max_scale: float = math.inf,
-) -> Pair:
-    """Returns ``(codes, scale)``, with a scale for each block. See ``lowcast.block_quant``."""
+    symmetric: bool = True,
+    search: bool = False,
+) -> tuple[Tensor, ...]:
+    """Returns ``(codes, scale)``, or ``(codes, scale, zero_point)`` if not ``symmetric``.
+
+    There is a scale for each block. See ``lowcast.block_quant``.
+    """
     extents = _extents(block)
-    codes, scale = ops.block_quant.default(
+    parts = ops.block_quant.default(
         x,
         format,
         [1, *extents] if extents is not None and len(extents) == 1 else extents,
         _dtype("block_quant", "scale_dtype", scale_dtype),
         dst_type_max,
         None if max_scale == math.inf else max_scale,
+        symmetric,
+        search,
     )
-    return codes, scale
+    return tuple(parts)
 
 
 @operator(results=2)
@@ -174,6 +203,15 @@ def mx_quant(
         x, format, axis, block_size, scale_rule, rounding, dst_type_max, min_amax, bfloat16_amax
     )
     return codes, scale
+
+
+@operator(results=3)
+def nvfp4_quant(
+    x: Tensor, *, global_scale: Numbers | None = None, search: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns ``(codes, scale, global_scale)``, on the CPU. See ``lowcast.nvfp4_quant``."""
+    codes, scale, found = ops.nvfp4_quant.default(x, _floats(global_scale, x), search)
+    return codes, scale, found
 
 
 @operator()

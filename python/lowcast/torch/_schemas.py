@@ -38,12 +38,15 @@ defined: list[str] = []
 """The operators that have a kernel in C++."""
 
 
-def operator(results: int = 1) -> Callable[[Function], Function]:
-    """Defines the operator of the function's name, which takes every argument by position too."""
+def operator(results: int | None = 1) -> Callable[[Function], Function]:
+    """Defines the operator of the function's name, which takes every argument by position too.
+
+    With ``results`` of None, it returns a list whose length depends on its options.
+    """
 
     def define(function: Function) -> Function:
         arguments = ", ".join(map(_argument, inspect.signature(function).parameters.values()))
-        returns = ", ".join(["Tensor"] * results)
+        returns = "Tensor[]" if results is None else ", ".join(["Tensor"] * results)
         library.define(f"{function.__name__}({arguments}) -> ({returns})", tags=_TAGS)
         defined.append(function.__name__)
         return function

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from . import _pretrained
-from ._int_mm import with_fast_strides
 from ._lazy_tensor import READ_ONLY, LazyTensor
 from ._operators import dequantize
 from ._w8a8_product import w8a8_product
@@ -19,8 +18,10 @@ _OPTIONAL_SCALES = ("smooth_scales", "input_scale", "input_offset")
 _SCALES = ("weight_scale", *_OPTIONAL_SCALES)
 
 
-class W8A8Linear(nn.Module):  # type: ignore[misc]
-    """What ``quantize_model`` puts in place of an ``nn.Linear``. It is for inference only.
+class W8A8Linear(nn.Linear):  # type: ignore[misc]
+    """What ``quantize_model`` puts in place of an ``nn.Linear``. Adapters take it for one.
+
+    Its weight is frozen. Gradients pass to its input as though that had not been rounded.
 
     Args:
         weight_codes: int8 ``[out, in]``: the codes of ``weight / smooth_scales``.
@@ -32,6 +33,8 @@ class W8A8Linear(nn.Module):  # type: ignore[misc]
     """
 
     _summed: tuple[int, int] | None  # The identity and version of the codes behind `_sums`.
+    # transformers would otherwise try to give it random values.
+    _is_hf_initialized = True
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class W8A8Linear(nn.Module):  # type: ignore[misc]
         input_offset: Tensor | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear would make a float weight.
         if weight_codes.dtype != torch.int8 or weight_codes.ndim != 2:
             raise TypeError(
                 "W8A8Linear: weight_codes must be an int8 matrix, not "
@@ -76,15 +79,13 @@ class W8A8Linear(nn.Module):  # type: ignore[misc]
                 f"W8A8Linear: the input's last axis must have {self.in_features} values, but its "
                 f"shape is {list(input.shape)}"
             )
-        rows = input.flatten(0, -2) if input.ndim > 1 else input[None]
         dtype = _result_dtype(input)
         output = w8a8_product(
-            rows,
+            input,
             self._buffers["weight_codes"],
             *self._operands(),
             torch.float32 if dtype == torch.float64 else dtype,
         )
-        output = output.view(*input.shape[:-1], self.out_features)
         return output.double() if dtype == torch.float64 else output
 
     @property
@@ -144,12 +145,12 @@ class W8A8Linear(nn.Module):  # type: ignore[misc]
         """Follows whatever gives the layer its buffers."""
         if self.input_scale is None and self.input_offset is not None:
             raise ValueError("W8A8Linear: input_offset needs an input_scale")
-        self.register_buffer("weight_codes", with_fast_strides(self.weight_codes))
+        self.register_buffer("weight_codes", self.weight_codes.contiguous())
         self.register_buffer("_sums", None, persistent=False)
         self._summed = None
         if self.input_offset is not None:
             self._sums_of_codes()
-        _pretrained.guard_saving(W8A8Linear)
+        _pretrained.guard_saving()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -171,13 +172,6 @@ class W8A8Linear(nn.Module):  # type: ignore[misc]
                 self._buffers[name] = scale.to(self._buffers[name].device)
         self._prepare()
         return self
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        # safetensors takes no gaps between rows.
-        destination[prefix + "weight_codes"] = self.weight_codes.contiguous()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Becomes static or smoothed if the saved layer was, so loading needs no calibration."""

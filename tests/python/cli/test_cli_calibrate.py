@@ -348,7 +348,7 @@ def test_bad_models_are_refused(calibrate, llama, tmp_path):
 
     def mark_quantized(folder):
         config = json.loads((folder / "config.json").read_text())
-        config["quantization_config"] = {"quant_method": "awq"}
+        config["quantization_config"] = {"quant_method": "hqq"}
         (folder / "config.json").write_text(json.dumps(config))
 
     assert "no config.json" in error_after(lambda at: (at / "config.json").unlink())
@@ -356,7 +356,7 @@ def test_bad_models_are_refused(calibrate, llama, tmp_path):
     assert "cannot load its weights" in error_after(
         lambda at: os.truncate(at / "model.safetensors", 999)
     )
-    assert "quantized with the method 'awq'" in error_after(mark_quantized)
+    assert "quantized with the method 'hqq'" in error_after(mark_quantized)
     assert f"such as {OUTLIER}" in with_weights(lambda weights: weights.pop(f"{OUTLIER}.weight"))
     assert "lm_head holds a NaN" in with_weights(
         lambda weights: weights["model.norm.weight"].div_(0)
@@ -490,7 +490,6 @@ def test_transformers_runs_the_static_checkpoint(calibrate, llama):
     assert 0 < (static(tokens).logits - exact).norm() < 0.06 * exact.norm()
 
 
-@pytest.mark.filterwarnings("ignore:.*no fast int8 product")
 def test_the_table_of_methods(llama):
     script = runpy.run_path(
         str(Path(__file__).parents[3] / "examples/calibration/compare_methods.py")

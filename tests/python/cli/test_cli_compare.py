@@ -303,12 +303,22 @@ def test_checkpoint_schemes_give_what_quantize_gives(tmp_path, output, fp8):
     compared = {layer["name"]: layer["sqnr_db"] for layer in result["layers"]}
     assert list(result["checkpoints"]) == files.SCHEMES
     for scheme, outlook in result["checkpoints"].items():
-        group_size = 64 if scheme == "w4a16" else None
+        group_size = 64 if scheme in ("w4a16", "w8a16") else None
         report = checkpoint.quantize(source, tmp_path / scheme, scheme, group_size=group_size)
         assert result["schemes"][scheme]["sqnr_db"] == pytest.approx(report.to_dict()["sqnr_db"])
         assert outlook == {"layers": 7, "bytes": report.output_bytes, "refusal": None}
         for layer in report.to_dict()["layers"]:
             assert compared[f"{layer['name']}.weight"][scheme] == pytest.approx(layer["sqnr_db"])
+
+
+def test_zero_points_are_measured_and_counted(tmp_path, output):
+    source = files.write_model(tmp_path / "source", files.llama())
+    result = strict_json(output(source, "--json", "--asymmetric"))["schemes"]["w4a16"]
+    report = checkpoint.quantize(source, tmp_path / "out", "w4a16", asymmetric=True)
+    assert result["sqnr_db"] == pytest.approx(report.sqnr_db)
+    stored = files.read_tensors(tmp_path / "out").items()
+    parts = [x for name, x in stored if name.endswith(("_packed", "_scale", "_zero_point"))]
+    assert result["bytes"] == sum(x.nbytes for x in parts)
 
 
 def test_a_scheme_that_quantize_would_refuse_is_named(tmp_path, output):

@@ -80,10 +80,9 @@ def test_the_report_ends_with_the_held_out_figures_and_the_card_has_them(run):
     assert not any(b"secret" in content for content in contents(Path("out")).values())
 
 
-def test_json_ends_with_them_too(run):
+def test_json_has_them_too(run):
     Path("rows.jsonl").write_text(json.dumps({"body": Path("secret.txt").read_text()}))
     report = json.loads(run(f"{WITHOUT_DATA} --data rows.jsonl --field body --json").out)
-    assert list(report)[-1] == "held_out"
     same = checkpoint.quantize("source", "same", "w4a16", data="secret.txt", tokens=512, length=64)
     assert report["held_out"] == same.to_dict()["held_out"]
     assert contents(Path("same")) == contents(Path("out"))

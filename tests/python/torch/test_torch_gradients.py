@@ -15,6 +15,7 @@ NOT_DIFFERENTIABLE = {
     "quant_max": lambda x: lt.quant_max(x, 2, "float8_e4m3fn")[1],
     "grouped_quant_max": lambda x: CALLS["grouped_quant_max"](x)[1],
     "block_quant": lambda x: CALLS["block_quant"](x)[1],
+    "nvfp4_quant": lambda x: lt.nvfp4_quant(x)[2],
     "ifmr": lambda x: lt.ifmr(x)[0],
     "squared_error": lambda x: CALLS["squared_error"](x)[1],
     "decode": lambda x: lt.decode(x.to(torch.float8_e5m2), "float8_e5m2"),

@@ -1,22 +1,12 @@
 """The int8 matrix product, against int64 arithmetic."""
 
-import timeit
-from functools import partial
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import lowcast.torch as lt
-from lowcast.torch import _int_mm, _int_mm_cuda
-from support import output_of
-
-
-@pytest.fixture(params=["as probed", "floats"])
-def route(request, monkeypatch):
-    if request.param == "floats":
-        monkeypatch.setattr(_int_mm, "_native_is_usable", lambda: False)
+from lowcast.torch import _int_mm_cuda
 
 
 def matrices(rows, columns):
@@ -37,7 +27,7 @@ def matrices(rows, columns):
 
 
 @given(data=st.data(), sizes=st.tuples(*[st.sampled_from([0, 1, 2, 17, 64])] * 3))
-def test_any_shape_and_strides(route, data, sizes):
+def test_any_shape_and_strides(target, data, sizes):
     m, k, n = sizes
     a, b = data.draw(matrices(m, k)), data.draw(matrices(k, n))
     product = lt.int_mm(a, b)
@@ -48,7 +38,7 @@ def test_any_shape_and_strides(route, data, sizes):
 
 @pytest.mark.parametrize("depth", [64, 1025, 20_001])
 @pytest.mark.parametrize(("left", "right"), [(127, 127), (-128, -128), (127, -128), (-127, 127)])
-def test_the_largest_sums_are_exact(route, depth, left, right):
+def test_the_largest_sums_are_exact(target, depth, left, right):
     a = torch.full((3, depth), left, dtype=torch.int8)
     b = torch.full((depth, 5), right, dtype=torch.int8)
     with torch.autocast("cpu"):
@@ -66,7 +56,7 @@ def deep_operands(left, right, depth):
 def deep_int_mm(request, monkeypatch):
     if request.param == "cpu":
         return lt.int_mm
-    monkeypatch.setattr(torch, "_int_mm", _int_mm._through_floats)  # In place of cuBLAS.
+    monkeypatch.setattr(torch, "_int_mm", lt.int_mm)  # In place of cuBLAS.
     return _int_mm_cuda.kernel
 
 
@@ -87,7 +77,7 @@ def test_the_deepest_sums_that_fit_are_exact(deep_int_mm, left, right, depth):
     assert product.tolist() == [[left * right * depth] * 3] * 2
 
 
-def test_a_sum_may_pass_int32_on_its_way(route):
+def test_a_sum_may_pass_int32_on_its_way(target):
     a, b = deep_operands(127, 127, 300_000)
     a[:, 200_000:] = -127
     assert lt.int_mm(a, b).long().equal(a.long() @ b.long())
@@ -95,46 +85,16 @@ def test_a_sum_may_pass_int32_on_its_way(route):
 
 @pytest.mark.parametrize("rows", [1, 2, 40])
 @pytest.mark.parametrize("outputs", [1, 33, 515])
-def test_a_weight_with_spaced_rows(route, rows, outputs):
-    a = torch.randint(-128, 128, (rows, 1024), dtype=torch.int8)
-    weight = torch.randint(-128, 128, (outputs, 1024), dtype=torch.int8)
-    spaced = _int_mm.with_fast_strides(weight)
-    assert spaced.stride() == (1088, 1)
-    assert _int_mm._plainly_strided(spaced.T).data_ptr() == spaced.data_ptr()
-    assert lt.int_mm(a, spaced.T).long().equal(a.long() @ weight.long().T)
-
-
-def test_without_vnni_instructions():
-    source = """
-        import torch, lowcast.torch
-        a = torch.full((32, 64), 127, dtype=torch.int8)
-        print(lowcast.torch.int_mm(a, a.T).unique().tolist())
-    """
-    assert output_of(source, ONEDNN_MAX_CPU_ISA="AVX2") == str([127 * 127 * 64])
-
-
-def test_the_probe_notices_a_wrong_product(monkeypatch):
-    monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.float() @ b.float()).int())
-    assert not _int_mm._native_is_usable.__wrapped__()
-
-
-@pytest.mark.parametrize("slow", ["_native", "_through_floats"])
-def test_the_probe_takes_the_faster_of_two_right_products(monkeypatch, slow):
-    clock = [0]
-
-    def product(name, a, b):
-        clock[0] += 20 if name == slow else 1
-        return torch.full((len(a), b.shape[1]), 127 * 127 * len(b))
-
-    for name in ("_native", "_through_floats"):
-        monkeypatch.setattr(_int_mm, name, partial(product, name))
-    monkeypatch.setattr(timeit, "timeit", partial(timeit.timeit, timer=lambda: clock[0]))
-    assert _int_mm._native_is_usable.__wrapped__() == (slow != "_native")
+def test_a_weight_with_spaced_rows(rows, outputs):
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randint(-128, 128, (rows + outputs, 1088), dtype=torch.int8, generator=generator)
+    a, weight = values[:, :1024].split([rows, outputs])
+    assert lt.int_mm(a, weight.T).long().equal(a.long() @ weight.long().T)
 
 
 def test_bad_operands_are_refused():
     a = torch.ones(2, 3, dtype=torch.int8)
-    with pytest.raises(TypeError, match=r"int_mm: .* not torch.int8 and torch.uint8"):
+    with pytest.raises(TypeError, match="int_mm: b must be int8, not uint8"):
         lt.int_mm(a, a.T.byte())
     with pytest.raises(ValueError, match=r"int_mm: .* not \[2, 3\] and \[2, 3\]"):
         lt.int_mm(a, a)

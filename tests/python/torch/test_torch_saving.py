@@ -11,6 +11,7 @@ from torch import nn
 
 import lowcast.checkpoint
 import lowcast.torch as lt
+from quantized_models import error_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantize_model")
 
@@ -34,14 +35,10 @@ def static(model, **options):
     return lt.quantize_model(model, [TOKENS], method="minmax", **options)
 
 
-def error_of(actual, expected):
-    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
-
-
 def assert_same_layers(loaded, saved):
     """The loaded model has been called, so its weights are decoded."""
     for name, layer in saved.named_modules():
-        if isinstance(layer, lt.W8A8Linear | nn.Linear):
+        if isinstance(layer, nn.Linear):
             other = loaded.get_submodule(name)
             assert other.weight.equal(layer.weight)
             assert hasattr(other, "quantization_scheme") == isinstance(layer, lt.W8A8Linear)
@@ -122,10 +119,6 @@ def test_a_trainer_saves_it(tmp_path):
     assert_same_layers(loaded, saved)
 
 
-def smoothed():
-    return lt.quantize_model(llama(), [TOKENS], smooth=True)
-
-
 def conv1d():
     return lt.quantize_model(transformers.GPT2Model(transformers.GPT2Config(**TINY)))
 
@@ -166,7 +159,6 @@ def of_another_library():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (smoothed, "q_proj' is smoothed"),
         (conv1d, "c_attn' is a Conv1D"),
         (minute_scales, "float16 cannot hold the scales of 'lm_head'"),
         (wide_offset, "-200, is not an int8"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowcast.torch as lt
-from torch_calls import CALLS, assert_same_tensors, randn, tensors_of
+from torch_calls import CALLS, WITH_A_FIXED_WEIGHT, assert_same_tensors, randn, tensors_of
 
 X = randn(2, 3, 5, 8)
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
@@ -52,6 +52,8 @@ def fresh_compiler():
 def test_the_calls_reach_every_operator():
     registered = [name for name in torch._C._dispatch_get_all_op_names() if "lowcast::" in name]
     reached = {op.name() for op, _ in operator_calls(everything, X)}
+    # A packed weight cannot be made to fit a traced shape, so test_torch_products.py has these.
+    reached |= {f"lowcast::{name}" for name in WITH_A_FIXED_WEIGHT}
     assert reached == {name for name in registered if "::_" not in name}
 
 

@@ -1,0 +1,4 @@
+"""Modules whose weights stay packed.
+
+Pickles name these classes by their modules, so the files keep their places.
+"""

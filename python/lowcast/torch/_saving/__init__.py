@@ -1,0 +1,1 @@
+"""Saves a transformers model that holds quantized layers as a compressed-tensors checkpoint."""
