@@ -1,4 +1,5 @@
-// Quantizes each row of a matrix to int8, turns it back into floats, and handles an error.
+// Quantizes each row of a matrix to int8, turns it back into floats, multiplies by it, and handles
+// an error.
 #include <lowcast/lowcast.h>
 
 #include <array>
@@ -30,6 +31,14 @@ void quantize_rows() {
   print("codes", q.codes().data<int8_t>(), q.codes().size());
   print("scales", q.scale().data<float>(), q.scale().size());
   print("values", values.data(), x.size());
+
+  const lowcast::PackedWeight weight = lowcast::pack({}, q.view());
+  const std::array<float, 4> token{127, 1, 0, -1};
+  std::array<float, 2> product{};
+  lowcast::linear({}, {token.data(), lowcast::DType::Float32, {1, 4}}, weight.view(),
+                  {.activations = lowcast::Activations::Int8},
+                  {product.data(), lowcast::DType::Float32, {1, 2}});
+  print("product", product.data(), 2);
 
   try {
     lowcast::dequantize({}, q.view(), {values.data(), lowcast::DType::Float32, {4, 2}});

@@ -1,7 +1,8 @@
 """How the stand-in refuses what the real torch_npu may have."""
 
+import contextlib
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 class LackingAttributeError(NotImplementedError, AttributeError):
@@ -22,3 +23,16 @@ def lacking_attributes(module: str) -> Callable[[str], NoReturn]:
         raise LackingAttributeError(f"the npu stand-in lacks {module}.{name}")
 
     return refuse
+
+
+def name_lacking_operators(namespace: Any) -> None:
+    """Makes a namespace of ``torch.ops`` refuse in the same way."""
+    refuse = lacking_attributes(f"torch.ops.{namespace.name}")
+
+    class Namespace(type(namespace)):  # type: ignore[misc]
+        def __getattr__(self, name: str) -> Any:
+            with contextlib.suppress(AttributeError):
+                return super().__getattr__(name)
+            return refuse(name)
+
+    namespace.__class__ = Namespace

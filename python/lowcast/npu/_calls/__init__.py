@@ -5,13 +5,33 @@ The arithmetic is ``lowcast.torch``'s. These modules add the device's rules and 
 
 from typing import NoReturn
 
+import torch
+
 from lowcast._ascend import export
 from lowcast._ascend.dtype_numbers import TORCH_NPU_CODES
+from lowcast.npu._lacking import name_lacking_operators
 
-from . import casts, dynamic, matmul, microscaling, static  # noqa: F401 (they register)
+from . import (  # noqa: F401 (they register)
+    activations,
+    casts,
+    dynamic,
+    gating,
+    grouped,
+    grouped_swiglu,
+    kronecker,
+    layouts,
+    matmul,
+    microscaling,
+    norms,
+    rotary,
+    routing,
+    static,
+    weights,
+)
 from .registry import OPERATORS
 
 export.register("npu")
+name_lacking_operators(torch.ops.npu)
 
 
 def npu_fusion_attention(*args: object, **kwargs: object) -> NoReturn:
@@ -24,6 +44,7 @@ def exports() -> dict[str, object]:
     return {
         **TORCH_NPU_CODES,
         **OPERATORS,
-        "Format": casts.Format,
+        "Format": layouts.Format,
+        "get_npu_format": layouts.get_npu_format,
         "npu_fusion_attention": npu_fusion_attention,
     }

@@ -1,6 +1,5 @@
-"""Changes of a tensor's dtype, and of the device's private layout."""
+"""Changes of a tensor's dtype."""
 
-import enum
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ _PLAIN = [
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool"),
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
 ]
+KNOWN_DTYPES = [*_PLAIN, *_DECODED]
 
 
 class Cast(Function):  # type: ignore[misc]
@@ -59,46 +59,3 @@ def npu_dtype_cast(self: Tensor, dtype: int, input_dtype: int | None = None) -> 
     if not values.is_floating_point():
         values = values.float()
     return ops.cast(values, _ENCODED[target], saturate=False)
-
-
-class Format(enum.IntEnum):
-    """The layouts in which an NPU can store a tensor."""
-
-    UNDEFINED = -1
-    NCHW = 0
-    NHWC = 1
-    ND = 2
-    NC1HWC0 = 3
-    FRACTAL_Z = 4
-    NC1HWC0_C04 = 12
-    HWCN = 16
-    NDHWC = 27
-    FRACTAL_NZ = 29
-    NCDHW = 30
-    NDC1HWC0 = 32
-    FRACTAL_Z_3D = 33
-    NC = 35
-    NCL = 47
-    FRACTAL_NZ_C0_16 = 50
-    FRACTAL_NZ_C0_32 = 51
-    FRACTAL_NZ_C0_2 = 52
-    FRACTAL_NZ_C0_4 = 53
-    FRACTAL_NZ_C0_8 = 54
-
-
-@operator(
-    "(Tensor self, int acl_format, int? customize_dtype=None, int? input_dtype=None) -> Tensor",
-    Cast,
-)
-def npu_format_cast(
-    self: Tensor,
-    acl_format: int,
-    customize_dtype: int | None = None,
-    input_dtype: int | None = None,
-) -> Tensor:
-    rules.one_of("acl_format", acl_format, [layout.value for layout in Format])
-    if customize_dtype is not None:
-        rules.lacking("the argument customize_dtype")
-    if input_dtype is not None:
-        rules.lacking("the argument input_dtype")
-    return self.clone(memory_format=torch.contiguous_format)

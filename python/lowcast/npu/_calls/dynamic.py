@@ -88,9 +88,10 @@ def npu_dynamic_block_quant(
     with np.errstate(divide="ignore", over="ignore"):
         max_scale = float(1 / np.float32(abs(min_scale)))
 
-    return ops.block_quant(
+    codes, scale = ops.block_quant(
         x, format, (row_block_size, col_block_size), dst_type_max=dst_type_max, max_scale=max_scale
     )
+    return codes, scale
 
 
 @operator(

@@ -52,10 +52,10 @@ def npu_dynamic_mx_quant(
         min_amax=max_low_bound,
         bfloat16_amax=scale_alg == 2 and dst_type_max in (0, 6, 7),
     )
-    return codes, _in_pairs(scale.view(torch.uint8), axis % input.dim())
+    return codes, in_pairs(scale.view(torch.uint8), axis % input.dim())
 
 
-def _in_pairs(scale: Tensor, axis: int) -> Tensor:
+def in_pairs(scale: Tensor, axis: int) -> Tensor:
     """Puts block b at b // 2 of ``axis`` and b % 2 of a new last axis. The pad is 0."""
     blocks = scale.shape[axis]
     pairs = (blocks + 1) // 2

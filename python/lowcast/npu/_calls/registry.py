@@ -1,5 +1,6 @@
 """Makes ``torch.ops.npu`` operators of Python functions."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -7,7 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from lowcast.torch._autograd import NotDifferentiable, autograd_kernel
+from lowcast.torch._autograd import NotDifferentiable, _is_differentiated, autograd_kernel
+
+from .lists import autograd_kernel_for_lists
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
@@ -15,44 +18,66 @@ LIBRARY = torch.library.Library("npu", "FRAGMENT")
 OPERATORS: dict[str, object] = {}
 
 
-def operator(schema: str, gradient: type = NotDifferentiable) -> Callable[[Kernel], Kernel]:
+def operator(
+    schema: str, gradient: type | None = NotDifferentiable, *, name: str | None = None
+) -> Callable[[Kernel], Kernel]:
     """Registers a function under its own name, with the arguments and results of ``schema``.
 
     The function reads no tensor's values, so it is its own fake kernel. As in the real package,
-    there is no kernel for the CPU. ``gradient`` is the call's autograd Function.
+    there is no kernel for the CPU. ``gradient`` is the call's autograd Function, or None for
+    autograd to follow the function's steps. An overload gives its ``name``: ``"call.Overload"``.
     """
 
     def register(function: Kernel) -> Kernel:
-        name = function.__name__
-        kernel = _as_on_device(function)
-        LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
-        LIBRARY.impl(name, kernel, "PrivateUse1")
-        torch.library.register_fake(f"npu::{name}", kernel, lib=LIBRARY)
-        packet = OPERATORS[name] = getattr(torch.ops.npu, name)
-        LIBRARY.impl(name, autograd_kernel(packet.default, gradient), "Autograd")
+        full_name = name or function.__name__
+        call, _, overload = full_name.partition(".")
+        kernel = _as_on_device(call, function)
+        LIBRARY.define(full_name + schema, tags=torch.Tag.pt2_compliant_tag)
+        LIBRARY.impl(full_name, kernel, "PrivateUse1")
+        torch.library.register_fake(f"npu::{full_name}", kernel, lib=LIBRARY)
+        packet = OPERATORS[call] = getattr(torch.ops.npu, call)
+        differentiated = autograd_kernel_for_lists if "Tensor[]" in schema else autograd_kernel
+        op = getattr(packet, overload or "default")
+        LIBRARY.impl(full_name, differentiated(op, gradient or NotDifferentiable), "Autograd")
+        if gradient is None:
+            steps = _as_on_device(call, function, autograd=contextlib.nullcontext)
+            LIBRARY.impl(full_name, _followed_by_autograd(op, steps), "AutogradPrivateUse1")
         return function
 
     return register
 
 
-def _as_on_device(function: Callable[..., Any]) -> Callable[..., Any]:
+def _followed_by_autograd(op: Any, steps: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(*args: Any) -> Any:
+        if any(map(_is_differentiated, args)):
+            return steps(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args)
+
+    return kernel
+
+
+def _as_on_device(
+    name: str,
+    function: Callable[..., Any],
+    autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd,
+) -> Callable[..., Any]:
     """Adds what holds for every call: one device, contiguous results, and the kinds of error."""
-    name = function.__name__
     parameters = list(inspect.signature(function).parameters)
 
     @functools.wraps(function)
     def kernel(*args: Any, **kwargs: Any) -> Any:
         try:
             _check_one_device(dict(zip(parameters, args, strict=False), **kwargs))
-            # A call is one step to autocast and autograd, which must not see those inside it.
-            with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowAutograd():
+            # A call is one step to autocast and, by default, to autograd.
+            with torch._C._DisableAutocast(), autograd():
                 result = function(*args, **kwargs)
         except NotImplementedError as error:
             raise NotImplementedError(f"{name}: {error}") from None
         except (TypeError, ValueError) as error:
             raise RuntimeError(f"{name}: {error}") from None
-        if isinstance(result, tuple):
-            return tuple(tensor.contiguous() for tensor in result)
+        if isinstance(result, (tuple, list)):
+            return type(result)(tensor.contiguous() for tensor in result)
         return result.contiguous()
 
     return kernel
@@ -60,7 +85,10 @@ def _as_on_device(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _check_one_device(arguments: dict[str, object]) -> None:
     (first, device), *others = (
-        (name, value.device) for name, value in arguments.items() if isinstance(value, torch.Tensor)
+        (name, entry.device)
+        for name, value in arguments.items()
+        for entry in (value if isinstance(value, list) else [value])
+        if isinstance(entry, torch.Tensor)
     )
     for name, other in others:
         if other != device:

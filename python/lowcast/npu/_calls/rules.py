@@ -8,6 +8,9 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32")
+
 
 def one_of(name: str, value: T, allowed: Sequence[T], where: str = "") -> T:
     if value not in allowed:
@@ -31,6 +34,19 @@ def rank(name: str, tensor: Tensor, least: int, most: int) -> None:
         raise ValueError(
             f"{name} must have rank {least} to {most}, but its shape is {list(tensor.shape)}"
         )
+
+
+def shape(name: str, tensor: Tensor, expected: Sequence[int]) -> None:
+    if list(tensor.shape) != list(expected):
+        raise ValueError(f"{name} must have shape {list(expected)}, not {list(tensor.shape)}")
+
+
+def values(condition: Tensor, message: str) -> None:
+    """A rule about a tensor's values, which a fake tensor passes."""
+    try:
+        torch._assert_async(condition.all(), message)
+    except RuntimeError:
+        raise ValueError(message) from None
 
 
 def at_most(name: str, tensor: Tensor, limit: int, things: str) -> None:

@@ -5,6 +5,8 @@ import torch
 import torch_npu
 
 from npu_arrays import integers, to_npu, to_numpy
+from npu_model_samples import MODEL_SAMPLES
+from npu_product_samples import PRODUCT_SAMPLES
 from support import assert_same_bits, normal, uniform
 
 
@@ -56,12 +58,14 @@ SAMPLES = [
                             "cumsum": (ends(m) * 96).int(), "min_percentile": 0.99,
                             "max_percentile": 0.99, "search_start": 0.7, "search_end": 1.3,
                             "search_step": 0.01, "with_offset": True}),
+    *PRODUCT_SAMPLES,
+    *MODEL_SAMPLES,
 ]  # fmt: skip
 each_sample = pytest.mark.parametrize(("name", "sample"), SAMPLES, ids=[n for n, _ in SAMPLES])
 
 
 def as_tuple(result):
-    return result if isinstance(result, tuple) else (result,)
+    return tuple(result) if isinstance(result, (tuple, list)) else (result,)
 
 
 def assert_same(actual, expected):
@@ -69,7 +73,9 @@ def assert_same(actual, expected):
 
 
 def split(arguments):
-    tensors = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
+    """A list of one tensor counts as that tensor."""
+    plain = {k: v[0] if isinstance(v, list) and len(v) == 1 else v for k, v in arguments.items()}
+    tensors = {key: value for key, value in plain.items() if isinstance(value, torch.Tensor)}
     return tensors, {key: value for key, value in arguments.items() if key not in tensors}
 
 
@@ -78,11 +84,12 @@ class Model(torch.nn.Module):
         super().__init__()
         tensors, self.options = split(arguments)
         self.name, self.keys = name, list(tensors)
+        self.lists = [key for key in tensors if isinstance(arguments[key], list)]
 
     def forward(self, tensors):
-        return getattr(torch_npu, self.name)(
-            **dict(zip(self.keys, tensors, strict=True)), **self.options
-        )
+        given = dict(zip(self.keys, tensors, strict=True))
+        given |= {key: [given[key]] for key in self.lists}
+        return getattr(torch_npu, self.name)(**given, **self.options)
 
 
 def inputs(arguments):

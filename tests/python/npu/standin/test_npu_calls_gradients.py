@@ -5,6 +5,7 @@ import torch
 import torch_npu
 from torch.autograd import forward_ad
 
+from npu_model_samples import MODEL_SAMPLES
 from npu_samples import SAMPLES, Model, as_tuple, assert_same, floats, halves, inputs
 
 CASTS = {
@@ -20,7 +21,9 @@ TO_FLOAT8 = {
     "npu_anti_mx_quant": lambda m: {"x": halves(m).to(torch.float8_e4m3fn),
                                     "mxscale": torch.full((m, 2, 2), 127).byte().npu()},
 }  # fmt: skip
-QUANTIZING = [*(row for row in SAMPLES if row[0] not in CASTS), *TO_FLOAT8.items()]
+# test_npu_models_gradients.py has the others.
+ELSEWHERE = {*CASTS, *dict(MODEL_SAMPLES)}
+QUANTIZING = [*(row for row in SAMPLES if row[0] not in ELSEWHERE), *TO_FLOAT8.items()]
 
 
 def compiled(function):

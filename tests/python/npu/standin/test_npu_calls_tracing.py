@@ -34,9 +34,8 @@ def test_every_operator_has_a_sample_and_two_names():
 
 @pytest.mark.parametrize("name", dict(SAMPLES))
 def test_the_manual_gives_the_schema(name):
-    manual = " ".join(
-        (ROOT / "docs/reference/torch-npu-calls.md").read_text(encoding="utf-8").split()
-    )
+    pages = sorted(ROOT.glob("docs/reference/torch-npu-*.md"))
+    manual = " ".join(word for page in pages for word in page.read_text(encoding="utf-8").split())
     arguments = manual[manual.index(f"{name}(Tensor") :].partition(" ->")[0]
     schemas = (
         torch._C.parse_schema(f"npu::{arguments} -> ()"),
@@ -101,7 +100,11 @@ def first_row_repeated(tensor):
     return tensor[:1].expand_as(tensor) if tensor.dim() > 1 else tensor
 
 
-@each_sample
+# As on the device, this call refuses strided and empty weights.
+ANY_INPUT = [row for row in SAMPLES if row[0] != "npu_convert_weight_to_int4pack"]
+
+
+@pytest.mark.parametrize(("name", "sample"), ANY_INPUT, ids=[name for name, _ in ANY_INPUT])
 @pytest.mark.parametrize("layout", [every_other, reversed_strides, first_row_repeated])
 @pytest.mark.parametrize("rows", [1, 5])
 def test_strided_inputs_equal_their_copies(name, sample, layout, rows):
@@ -110,7 +113,7 @@ def test_strided_inputs_equal_their_copies(name, sample, layout, rows):
     assert_same(model(strided), model(copies))
 
 
-@pytest.mark.parametrize(("name", "sample"), [row for row in SAMPLES if row[0] != "npu_ifmr"])
+@pytest.mark.parametrize(("name", "sample"), [row for row in ANY_INPUT if row[0] != "npu_ifmr"])
 def test_no_rows_give_no_rows(name, sample):
     empty, full = (as_tuple(getattr(torch_npu, name)(**sample(rows)))[0] for rows in (0, 5))
     assert (empty.dtype, empty.shape) == (full.dtype, (0, *full.shape[1:]))

@@ -46,10 +46,13 @@ def test_the_name_can_be_chosen(monkeypatch):
 
 
 def test_what_is_lacking_is_named():
-    from torch_npu import npu_rms_norm
+    from torch_npu import npu_ffn
 
-    with pytest.raises(NotImplementedError, match="npu_rms_norm"):
-        npu_rms_norm(torch.ones(1))
+    with pytest.raises(NotImplementedError, match="npu_ffn"):
+        npu_ffn(torch.ones(1))
+    with pytest.raises(NotImplementedError, match=r"stand-in lacks torch\.ops\.npu\.npu_ffn"):
+        torch.ops.npu.npu_ffn(torch.ones(1))
+    assert not hasattr(torch.ops.npu, "npu_ffn")
     with pytest.raises(NotImplementedError, match="NPUGraph"):
         torch.npu.NPUGraph()
     assert not hasattr(torch.npu, "NPUGraph")

@@ -14,7 +14,7 @@ import torch
 import lowcast
 from lowcast.npu import _backend, _lacking
 
-from . import npu, profiler
+from . import _C, npu, profiler  # noqa: F401
 
 __all__ = ["npu", "profiler"]
 __version__: str = f"{torch.__version__.partition('+')[0]}+lowcast.{lowcast.__version__}"

@@ -51,3 +51,13 @@ class SupportedDevices:
         name = torch.npu.get_device_name(0)
         reason = f"runs only on {' or '.join(self.supported_devices)}, not on {name}"
         return unittest.skipUnless(name.startswith(tuple(self.supported_devices)), reason)(test)
+
+
+class SkipIfNotGteCANNVersion:
+    """Skips nothing: the stand-in has no CANN, and its calls are those of the newest."""
+
+    def __init__(self, base_version: str, module: str = "CANN") -> None:
+        self.base_version, self.module = base_version, module
+
+    def __call__(self, test: Test) -> Test:
+        return test

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ._comparison import Tally, dtype_of, errors, on_cpu, pieces, values_of, wide
 from .common_utils import set_npu_device
 
 _NUMERIC = (torch.Tensor, np.ndarray, np.number, np.bool_, Number)
@@ -53,25 +54,17 @@ class TestCase(unittest.TestCase):
             for a, b in self._pairs(x, y, message):
                 self.assertRtolEqual(a, b, prec, prec16, auto_trans_dtype, message)
             return
-        x, y = _tensors(x, y)
-        if auto_trans_dtype:
-            x = x.to(y.dtype)
+        x, y = values_of(x, y), values_of(y, x)
+        dtype = dtype_of(y)
         self._same("shapes", list(x.shape), list(y.shape), message)
-        self._same("dtypes", x.dtype, y.dtype, message)
+        if not auto_trans_dtype:
+            self._same("dtypes", dtype_of(x), dtype, message)
 
-        tolerance = prec16 if x.dtype in (torch.float16, torch.bfloat16) else prec
-        error = _errors(x, y)
-        if x.dtype == torch.bool:
-            misses, allowed = _count(error != 0), 0.0
-        elif x.dtype == torch.bfloat16:
-            misses, allowed = _count(error > tolerance * (1 + _finite_magnitudes(y))), 0.0
-        else:
-            magnitude = torch.maximum(_finite_magnitudes(x), _finite_magnitudes(y))
-            floor = 6e-8 if x.dtype == torch.float16 else 1e-9
-            misses = min(_count(error > tolerance), _count(error > tolerance * (magnitude + floor)))
-            allowed = tolerance * x.numel()
-        if misses > allowed or (_wide(x).isnan() != _wide(y).isnan()).any():
-            self._fail_on(error, tolerance, message)
+        tally = Tally(prec16 if dtype in (torch.float16, torch.bfloat16) else prec)
+        for piece in pieces(x.shape):
+            tally.add(on_cpu(x[piece]).to(dtype), on_cpu(y[piece]))
+        if tally.fails:
+            self._fail_at(tally.largest_error, tally.position, x.shape, tally.tolerance, message)
 
     def assertEqual(  # noqa: N802
         self,
@@ -123,7 +116,7 @@ class TestCase(unittest.TestCase):
                 self._same("values", x, y, message)
             return
         plain_number = isinstance(x, Number) or isinstance(y, Number)
-        x, y = _tensors(x, y)
+        x, y = on_cpu(values_of(x, y)), on_cpu(values_of(y, x))
         if plain_number:  # It equals a tensor of any shape with one element.
             x, y = x.flatten(), y.flatten()
         elif exact_dtype:
@@ -135,11 +128,11 @@ class TestCase(unittest.TestCase):
             return
         if not plain_number and x.is_floating_point() and y.is_floating_point():
             y = y.to(x.dtype)  # Tests pass a wider reference second, and expect it to be rounded.
-        if not allow_inf and (_wide(x).isinf().any() or _wide(y).isinf().any()):
+        if not allow_inf and (wide(x).isinf().any() or wide(y).isinf().any()):
             self._fail("there is an infinity, and allow_inf is not set", message)
-        error = _errors(x, y)
+        error = errors(x, y)
         if (error > prec).any():
-            self._fail_on(error, prec, message)
+            self._fail_at(float(error.max()), int(error.argmax()), error.shape, prec, message)
 
     def _pairs(self, x: Any, y: Any, message: str | None) -> Iterable[tuple[Any, Any]]:
         x, y = list(x), list(y)
@@ -150,12 +143,12 @@ class TestCase(unittest.TestCase):
         if x != y:
             self._fail(f"the {what} differ: {x} and {y}", message)
 
-    def _fail_on(self, error: torch.Tensor, tolerance: float, message: str | None) -> None:
-        worst = [int(index) for index in np.unravel_index(int(error.argmax()), error.shape)]
+    def _fail_at(
+        self, error: float, position: int, shape: Sequence[int], prec: float, message: str | None
+    ) -> None:
+        worst = [int(index) for index in np.unravel_index(position, tuple(shape))]
         self._fail(
-            f"the values differ by up to {float(error.max()):g}, at {worst}; "
-            f"the tolerance is {tolerance:g}",
-            message,
+            f"the values differ by up to {error:g}, at {worst}; the tolerance is {prec:g}", message
         )
 
     def _fail(self, finding: str, message: str | None) -> None:
@@ -166,41 +159,6 @@ def _is_ordered(value: object) -> bool:
     if isinstance(value, (torch.Tensor, np.ndarray)):
         return bool(value.ndim)
     return isinstance(value, Iterable) and not isinstance(value, (str, bytes, Set, Mapping))
-
-
-def _tensors(x: Any, y: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Both on the CPU. A list takes the dtype of the tensor that it is compared with."""
-
-    def convert(value: Any, other: Any) -> torch.Tensor:
-        if isinstance(value, torch.Tensor):
-            return value.detach().cpu()
-        if isinstance(value, Sequence) and isinstance(other, torch.Tensor):
-            return torch.tensor(value, dtype=other.dtype, device="cpu")
-        return torch.from_numpy(np.array(value))
-
-    return convert(x, y), convert(y, x)
-
-
-def _wide(x: torch.Tensor) -> torch.Tensor:
-    return x.to(torch.complex128 if x.is_complex() else torch.float64)
-
-
-def _finite_magnitudes(x: torch.Tensor) -> torch.Tensor:
-    return _wide(x).abs().nan_to_num(nan=0, posinf=0)
-
-
-def _errors(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """|x - y|, which is 0 between equal infinities or two NaNs, and Inf for a single NaN."""
-    a, b = _wide(x), _wide(y)
-    error = (a - b).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
-    error = error.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
-    if x.dtype == y.dtype == torch.int64:  # float64 drops their low bits.
-        error = torch.maximum(error, (x - y).abs().double())
-    return error
-
-
-def _count(mask: torch.Tensor) -> int:
-    return int(mask.sum())
 
 
 def _quantized_parts(x: torch.Tensor) -> list[Any]:

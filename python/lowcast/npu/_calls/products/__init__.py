@@ -1,0 +1,1 @@
+"""The arithmetic of the dense and grouped products, and the rules of each of their modes."""
