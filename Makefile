@@ -13,8 +13,8 @@ CXX_FILES := $(shell find include src adapters tests bench examples -name '*.cc'
 CORE_FILES := $(filter include/% src/% adapters/%,$(CXX_FILES))
 BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard cmake/*.cmake adapters/*/CMakeLists.txt)
 
-.PHONY: demo test test-large test-loaders gpu-check lint format docs bench bench-quality bench-memory \
-  clean
+.PHONY: demo test test-large test-loaders test-makers gpu-check lint format docs bench bench-quality bench-memory \
+  bench-products clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.lowcast
@@ -35,18 +35,32 @@ test-large: $(VENV)/.group-test $(VENV)/.lowcast
 include tests/loaders/environments.mk
 test-loaders: $(VENV)/.group-test $(VENV)/.lowcast $(VLLM)/.ready $(VLLM_ASCEND)/.ready
 	$(BIN)/python tests/loaders/run.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python tests/loaders/own_loader.py)
 	$(BIN)/pytest -q -m vllm tests/loaders
+
+build/makers/.ready: tests/makers/requirements.txt $(VENV)/.group-test
+	rm -rf $(@D)
+	$(BIN)/python -m pip $(INSTALL_PINNED) $< --no-build-isolation --target $(@D)
+	@touch $@
+
+test-makers: $(VENV)/.lowcast build/makers/.ready
+	PYTHONPATH=build/makers $(BIN)/pytest -q tests/makers
 
 # It sets nothing up, so that it works with no network: PYTHON must have torch and nanobind.
 gpu-check:
 	$(PYTHON) tests/python/gpu/gpu_check.py $(ARGS)
 
 include bench/environment.mk
-bench: $(BUILD)/.developer $(if $(ARGS),,$(PEER)/.ready)
+bench: $(BUILD)/.developer $(if $(ARGS),,$(PEER)/.ready bench-products)
 	$(BIN)/cmake --build $(BUILD) --target lowcast_limits
 	$(BIN)/python bench/run.py --limits $(BUILD)/bench/liblowcast_limits.so $(ARGS)
+	$(if $(ARGS),,$(BIN)/python bench/generate_cases.py)
 	$(if $(ARGS),,$(BIN)/python bench/checkpoint_cases.py)
 	$(if $(ARGS),,$(BIN)/python bench/quality_cases.py --only peer)
+
+bench-products: $(BUILD)/.developer $(GGML)/.ready-$(GGML_VERSION)
+	$(BIN)/cmake --build $(BUILD) --target lowcast_limits
+	$(BIN)/python bench/product_cases.py $(ARGS)
 
 bench-quality: $(VENV)/.group-test $(VENV)/.lowcast $(PEER)/.ready
 	$(BIN)/python bench/quality_cases.py $(ARGS)

@@ -49,11 +49,13 @@ nav:
       - Tutorial: guides/tutorial.md
       - Comparing formats: guides/compare.md
       - Quantizing a checkpoint: guides/checkpoints.md
+      - Choosing a scheme: guides/choose-a-scheme.md
       - Quantizing with data: guides/quantize-with-data.md
       - Measuring a quantized model: guides/evaluate.md
+      - Running a quantized model: guides/run.md
       - Loaders: guides/loaders.md
       - Calibrating a checkpoint: guides/calibrate.md
-      - Running a PyTorch model in int8: guides/int8-models.md
+      - Quantizing a model in memory: guides/int8-models.md
       - PyTorch operators: guides/pytorch.md
       - C++: guides/cpp.md
       - CUDA: guides/cuda.md
@@ -63,18 +65,24 @@ nav:
       - Glossary: reference/glossary.md
       - Command line: reference/command-line.md
       - A checkpoint's files: reference/checkpoint-files.md
+      - Quantized sources: reference/quantized-sources.md
       - Arrays, errors and threads: reference/arrays.md
       - Number formats: reference/formats.md
       - Quantized tensors: reference/quantized-tensor.md
       - dynamic_quant: reference/dynamic-quant.md
       - quant_max: reference/quant-max.md
       - block_quant and mx_quant: reference/block-quant.md
+      - nvfp4_quant: reference/nvfp4-quant.md
       - gptq_quant: reference/gptq-quant.md
+      - pack and linear: reference/linear.md
+      - rms_norm and swiglu: reference/fused.md
       - Scaled casts: reference/scale-cast.md
       - ifmr: reference/ifmr.md
       - Calibrator: reference/calibrator.md
       - adaptive_avg_pool2d: reference/adaptive-avg-pool2d.md
       - The torch_npu calls: reference/torch-npu-calls.md
+      - The torch_npu products: reference/torch-npu-products.md
+      - The torch_npu calls of a model: reference/torch-npu-models.md
       - File formats: reference/file-format.md
       - Quality: reference/quality.md
       - Operator speed: reference/performance.md
@@ -88,6 +96,7 @@ nav:
   - Internals:
       - Architecture: internals/architecture.md
       - Inside the core: internals/core.md
+      - Inside the products: internals/products.md
       - Running a model by blocks: internals/blocks.md
       - Fitting weights to data: internals/fitting.md
       - Extending lowcast: internals/extending.md

@@ -1,4 +1,4 @@
-"""Block FP8 and MX, beside the compiled formula or torchao's compiled code."""
+"""Block FP8, MX, NVFP4 and integer groups, beside compiled formulas or torchao's code."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torchao.prototype.mx_formats.mx_tensor import to_mx
+from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
 
 import lowcast
 from data import DTYPES, MEMORY_SHAPE, Array, activations, as_tensor, check_same_bytes, label
@@ -41,6 +42,25 @@ def blocks(_: Limits) -> Iterator[Result]:
             ours = functools.partial(lowcast.mx_quant, x, format)
             theirs = functools.partial(compiled(torchao_mx), as_tensor(x), element)
             yield _race(name, x, ours, theirs)
+        yield from _four_bits(x)
+
+
+def torchao_nvfp4(x: Any) -> Any:
+    return nvfp4_quantize(x, 16, x.abs().max().float() / (448 * 6))
+
+
+def _four_bits(x: Array) -> Iterator[Result]:
+    """Each of these finds all its scales, the global one included."""
+    nvfp4 = functools.partial(lowcast.nvfp4_quant, x)
+    mxfp4 = functools.partial(lowcast.mx_quant, x, "float4_e2m1fn")
+    int4 = functools.partial(lowcast.block_quant, x, "int4")
+    if x.dtype.name != "float16":  # torchao refuses it.
+        theirs = functools.partial(compiled(torchao_nvfp4), as_tensor(x))
+        yield race(f"NVFP4, {label(x)}", nvfp4, "torch.compile", theirs)
+    yield race(f"NVFP4, {label(x)}", nvfp4, "our MXFP4", mxfp4)
+    yield race(f"NVFP4 with a search, {label(x)}", lambda: nvfp4(search=True), "our MXFP4", mxfp4)
+    asymmetric = functools.partial(int4, symmetric=False)
+    yield race(f"int4 1x128 with zero points, {label(x)}", asymmetric, "ours without", int4)
 
 
 def _race(

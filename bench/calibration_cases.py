@@ -2,9 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,15 +34,6 @@ def calibrator(_: Limits) -> Iterator[Result]:
 
 
 def w8a8(_: Limits) -> Iterator[Result]:
-    # The CPU's own flag decides, so that a fault in lowcast's probe shows as a slow layer.
-    if "avx512_vnni" in Path("/proc/cpuinfo").read_text().split():
-        yield from _layers_and_bert()
-        return
-    for result in _layers_and_bert():
-        yield replace(result, work=f"{result.work} (no AVX-512 VNNI)")
-
-
-def _layers_and_bert() -> Iterator[Result]:
     torch.manual_seed(0)
     layer = torch.nn.Sequential(torch.nn.Linear(_WIDTH, _WIDTH))
     x = as_tensor(activations((_TOKENS, _WIDTH), "float32"))
@@ -60,12 +49,11 @@ def _layers_and_bert() -> Iterator[Result]:
 
 
 def _race_model(work: str, model: Any, x: Any) -> Iterator[Result]:
+    ours = {
+        "per token": lowcast.torch.quantize_model(model),
+        "static": lowcast.torch.quantize_model(model, [x], method="ifmr"),
+    }
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*no fast int8 product")  # The table says so.
-        ours = {
-            "per token": lowcast.torch.quantize_model(model),
-            "static": lowcast.torch.quantize_model(model, [x], method="ifmr"),
-        }
         warnings.simplefilter("ignore")  # torch.ao.quantization is deprecated.
         theirs = quantize_dynamic(model, {torch.nn.Linear})
 

@@ -27,6 +27,9 @@ from timing import THREADS
 
 PAGE = Path(__file__).parents[1] / "docs/reference/conversion-speed.md"
 _PEER_SCHEMES = {"w8a8": "W8A8", "fp8": "FP8_DYNAMIC"}
+# Each is what follows --scheme. NVFP4 reads the weights twice, and searches its scales.
+_PACKED = ("w8a16", "w4a16 --asymmetric", "nvfp4a16", "w4a16 --layers self_attn=fp8")
+_BESIDE_A_COPY = (*_PEER_SCHEMES, *_PACKED)
 _THEIRS = """
 import sys, time
 from llmcompressor import model_free_ptq
@@ -40,7 +43,7 @@ print(time.perf_counter() - start)
 def ours(source: Path, scheme: str, output: Path) -> Run:
     """The command flushes its output itself."""
     _load_into_cache(source)
-    return processes.lowcast("quantize", source, output, "--scheme", scheme)
+    return processes.lowcast("quantize", source, output, "--scheme", *scheme.split())
 
 
 def copy(source: Path, output: Path) -> Run:
@@ -61,11 +64,11 @@ def llm_compressor(source: Path, scheme: str, output: Path) -> Run:
 
 
 def against_copy(source: Path, work: Path, turns: int) -> Iterator[Row]:
-    contenders = [partial(copy, source), *(partial(ours, source, s) for s in _PEER_SCHEMES)]
+    contenders = [partial(copy, source), *(partial(ours, source, s) for s in _BESIDE_A_COPY)]
     _in_turns(contenders, work, 1)  # The first use of memory and disk is slower for anyone.
     copied, *runs = _in_turns(contenders, work, turns)
     yield "Conversion", "lowcast, s", "Copy and flush, s", "Share of the copy's time"
-    for scheme, run in zip(_PEER_SCHEMES, runs, strict=True):
+    for scheme, run in zip(_BESIDE_A_COPY, runs, strict=True):
         times = (f"{run.seconds:.2f}", f"{copied.seconds:.2f}")
         yield _label(scheme, source), *times, f"{run.seconds / copied.seconds:.0%}"
 
@@ -86,7 +89,7 @@ def memory(source: Path, work: Path, turns: int) -> Iterator[Row]:
 
     yield "Conversion", "Peak, MiB", "Peak for a model of a tenth the size, MiB"
     checkpoint_data.llama(work / "tenth", layers=1, vocabulary=512)
-    for scheme in ("w8a8", "fp8", "fp8-block", "w4a16", "mxfp8", "mxfp4"):
+    for scheme in ("w8a8", "fp8", "fp8-block", "w4a16", "mxfp8", "mxfp4", *_PACKED):
         yield _label(scheme, source), peak(source, scheme), peak(work / "tenth", scheme)
     experts = work / "experts"
     checkpoint_data.transposed_experts(experts, experts=10)
@@ -166,7 +169,6 @@ def main() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
     processes.use_threads(THREADS)
     print(f"\nCheckpoints: {machine()}")
-    report.put_on_page("machine", machine(), PAGE)
     BUILD.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="checkpoints-", dir=BUILD) as folder:
         source = Path(folder, "source")
@@ -175,7 +177,7 @@ def main() -> None:
             header, *rows = CASES[name](source, Path(folder), arguments.turns)
             text = f"{report.table(header, rows)}\n\nTurns for each contender: {arguments.turns}."
             print(f"\n{text}", flush=True)
-            report.put_on_page(name, text, PAGE)
+            report.put_on_page(name, f"{machine()}\n\n{text}", PAGE)
 
 
 if __name__ == "__main__":

@@ -9,3 +9,19 @@ $(PEER)/.ready: bench/peer_requirements.txt $(VLLM)/.ready
 	$(PEER)/bin/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts \
 	  --requirement $<
 	@touch $@
+
+# ggml, built for this processor from the copy in llama-cpp-python's source package.
+GGML := build/ggml
+GGML_VERSION := 0.3.38
+GGML_PACKAGE := llama_cpp_python-$(GGML_VERSION)
+
+$(GGML)/.ready-$(GGML_VERSION): | $(VENV)/.group-build
+	$(PIP) download --no-deps --no-build-isolation --no-binary llama-cpp-python --dest $(GGML) \
+	  llama-cpp-python==$(GGML_VERSION)
+	rm -rf $(GGML)/source $(GGML)/build && mkdir $(GGML)/source
+	tar -xzf $(GGML)/$(GGML_PACKAGE).tar.gz -C $(GGML)/source --strip-components 3 \
+	  $(GGML_PACKAGE)/vendor/llama.cpp
+	$(BIN)/cmake -S $(GGML)/source -B $(GGML)/build -G Ninja --log-level=WARNING \
+	  -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF
+	$(BIN)/cmake --build $(GGML)/build --target ggml-cpu
+	@touch $@

@@ -94,7 +94,7 @@ bool move_part(const Move& move, int64_t first, int64_t count) {
   };
   return run_if.operator()<8, 1>() || run_if.operator()<4, 1>() || run_if.operator()<2, 1>() ||
          run_if.operator()<1, 2>() || run_if.operator()<1, 4>() || run_if.operator()<1, 8>() ||
-         run_if.operator()<8, 0>();
+         run_if.operator()<8, 5>() || run_if.operator()<4, 3>() || run_if.operator()<8, 0>();
 }
 
 }  // namespace HWY_NAMESPACE

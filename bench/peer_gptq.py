@@ -1,4 +1,7 @@
-"""llm-compressor's GPTQ with its `imatrix_mse` observer. It runs in that tool's environment."""
+"""llm-compressor's GPTQ with its `imatrix_mse` observer, or without data its plain rounding.
+
+It runs in that tool's environment.
+"""
 
 import argparse
 import itertools
@@ -7,25 +10,23 @@ from pathlib import Path
 
 import torch
 import transformers
+from compressed_tensors.quantization import preset_name_to_scheme
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.modifiers.quantization import QuantizationModifier
 
 _BATCH = 4  # Windows.
 
 
-def recipe(group_size: int, head: str) -> GPTQModifier:
-    weights = {
-        "num_bits": 4,
-        "type": "int",
-        "symmetric": True,
-        "strategy": "group",
-        "group_size": group_size,
-        "observer": "imatrix_mse",
-        # Otherwise an observer that has seen no inputs falls back to plain MSE.
-        "observer_kwargs": {"strict": True},
-    }
+def recipe(preset: str, group_size: int, head: str, *, has_data: bool) -> object:
+    weights = preset_name_to_scheme(preset, ["Linear"]).weights.model_dump()
+    weights["group_size"] = group_size
+    if has_data:
+        # Unless it is strict, an observer that has seen no inputs falls back to plain MSE.
+        weights |= {"observer": "imatrix_mse", "observer_kwargs": {"strict": True}}
     group = {"targets": ["Linear"], "weights": weights}
-    return GPTQModifier(config_groups={"group_0": group}, ignore=[head])
+    modifier = GPTQModifier if has_data else QuantizationModifier
+    return modifier(config_groups={"group_0": group}, ignore=[head])
 
 
 def main() -> None:
@@ -33,15 +34,15 @@ def main() -> None:
     parser.add_argument("source")
     parser.add_argument("output")
     parser.add_argument("--data", type=Path, required=True, help="JSONL, a window to a line")
-    parser.add_argument("--windows", type=int, required=True)
+    parser.add_argument("--windows", type=int, required=True, help="0 for plain rounding")
+    parser.add_argument("--preset", required=True, help="a scheme's name in compressed-tensors")
     parser.add_argument("--group-size", type=int, required=True)
     arguments = parser.parse_args()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.source)
     with arguments.data.open() as lines:
         texts = [json.loads(line)["text"] for line in itertools.islice(lines, arguments.windows)]
-    encoded = tokenizer(texts, return_tensors="pt")
-    windows = [{"input_ids": tokens} for tokens in encoded.input_ids]
+    windows = [{"input_ids": tokenizer(text, return_tensors="pt").input_ids[0]} for text in texts]
 
     # Most CPUs are much faster in float32 than in 16 bits, and lowcast computes in it too.
     stored = transformers.AutoConfig.from_pretrained(arguments.source).dtype
@@ -50,8 +51,8 @@ def main() -> None:
     oneshot(
         model=model,
         processor=tokenizer,
-        recipe=recipe(arguments.group_size, head),
-        dataset=torch.utils.data.DataLoader(windows, batch_size=_BATCH),
+        recipe=recipe(arguments.preset, arguments.group_size, head, has_data=bool(windows)),
+        dataset=torch.utils.data.DataLoader(windows, batch_size=_BATCH) if windows else None,
     )
     # In the source's type, so that the sizes compare.
     model.to(stored).save_pretrained(arguments.output, save_compressed=True)

@@ -20,6 +20,7 @@ _SHAPES = (
     ((32, 768, 14, 14), (1, 1)),  # A vision transformer's tokens
     ((8, 1024, 24, 24), (12, 12)),  # Token reduction in vision-language models
     ((8, 1152, 27, 27), (14, 14)),
+    ((8, 256, 64, 64), (32, 32)),  # Halving a feature map that does not fit the cache
     ((8, 64, 56, 56), (7, 7)),  # Pooled attention in pyramid transformers
 )
 

@@ -1,13 +1,13 @@
 """Measures quantized models by `lowcast eval`, beside llm-compressor's.
 
-The tables are printed, and go in docs/reference/quality.md if it has a place for the model.
+The tables are printed, and go in the manual's pages if those have a place for the model.
 """
 
 import argparse
 import json
 import platform
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,20 @@ from quality_runs import Made, Work
 from report import Row
 from timing import THREADS
 
-PAGE = Path(__file__).parents[1] / "docs/reference/quality.md"
+_DOCS = Path(__file__).parents[1] / "docs"
+PAGE = _DOCS / "reference/quality.md"
+_GUIDE = _DOCS / "guides/choose-a-scheme.md"
 _SCHEME = "w4a16"
+# These are fitted on all the tokens, and the others only if they need data, and on few.
+_FULLY_FITTED = ("w8a8", "w8a8-static", "fp8", "fp8-block", _SCHEME, "mxfp8", "mxfp4")
+_FEW_TOKENS = 2048
+# Its weights add little to the error of its cache.
+_CACHED = "w8a16 --kv-cache fp8"
+_MEASURES = "KL divergence", "99th percentile", "Same top token", "Perplexity"
 
 
 def beside_peer(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
-    ours, theirs = work.with_data(_SCHEME), work.peer()
+    ours, theirs = work.with_data(_SCHEME), work.peer(_SCHEME)
     mine, peers = _evaluate(work, [ours, theirs], arguments.test_tokens)["checkpoints"]
     yield "Tool", "KL divergence", "Same top token", "Time, s", "Peak, MiB", "Threads"
     yield "lowcast", *_quality_and_cost(mine, ours, ours.seconds)
@@ -40,25 +48,55 @@ def beside_peer(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
 
 
 def every_scheme(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
-    fitting = [scheme for scheme in SCHEMES if work.fits(scheme)]
+    fitting = [scheme for scheme in _FULLY_FITTED if work.fits(scheme)]
     made = {}
     for scheme in fitting:
-        made[scheme, "Nearest"] = work.nearest(scheme)
+        made[f"`{scheme}`", "Nearest"] = work.nearest(scheme)
         if scheme == _SCHEME:
-            made[scheme, "llm-compressor"] = work.peer()
-        made[scheme, "`--data`"] = work.with_data(scheme)
-    found = _evaluate(work, list(made.values()), arguments.test_tokens)
-
-    measures = "KL divergence", "99th percentile", "Same top token", "Perplexity"
-    yield "`--scheme`", "Weights", "Size, MB", *measures
-    size, perplexity = _megabytes(found["source"]), f"{found['source_perplexity']:.2f}"
-    yield "None", "Float", size, "0", "0", "100%", perplexity
-    for (scheme, way), each in zip(made, found["checkpoints"], strict=True):
-        figures = f"{each['kl_p99']:#.3g}", f"{each['top1']:.1%}", f"{each['perplexity']:.2f}"
-        yield f"`{scheme}`", way, _megabytes(each), _kl(each), *figures
-    for scheme in SCHEMES:
+            made[f"`{scheme}`", "llm-compressor"] = work.peer(_SCHEME)
+        made[f"`{scheme}`", "`--data`"] = work.with_data(scheme)
+    yield from _qualities(work, made, arguments, "`--scheme`")
+    for scheme in _FULLY_FITTED:
         if scheme not in fitting:
-            yield f"`{scheme}`", "No layer fits", "", *[""] * len(measures)
+            yield f"`{scheme}`", "No layer fits", "", *[""] * len(_MEASURES)
+
+
+def more_schemes(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
+    others = [scheme for scheme in SCHEMES if scheme not in _FULLY_FITTED]
+    needing = [scheme for scheme in others if SCHEMES[scheme].needs_data]
+    plain = [f"{_SCHEME} --asymmetric", *(scheme for scheme in others if scheme not in needing)]
+    made = {(f"`{options}`", "Nearest"): work.nearest(options) for options in plain}
+    for options in (_SCHEME, *needing, _CACHED):
+        made[f"`{options}`", "`--data`"] = work.with_data(options, _FEW_TOKENS)
+    yield from _qualities(work, made, arguments, "`--scheme`")
+
+
+def nvfp4(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
+    made = {
+        ("llm-compressor", "Nearest"): work.peer("nvfp4a16", tokens=0),
+        ("lowcast", "Nearest"): work.nearest("nvfp4a16"),
+        ("llm-compressor", "GPTQ"): work.peer("nvfp4a16"),
+        ("lowcast", "`--data`"): work.with_data("nvfp4a16"),
+    }
+    yield from _qualities(work, made, arguments, "Tool")
+
+
+def size(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
+    chosen, first = work.halfway(_SCHEME, _FEW_TOKENS)
+    made = {("The first", "`--data`"): first, ("By `--size`", "`--data`"): chosen}
+    yield from _qualities(work, made, arguments, "Layers in 8 bits")
+
+
+def _qualities(
+    work: Work, made: Mapping[tuple[str, str], Made], arguments: argparse.Namespace, title: str
+) -> Iterator[Row]:
+    found = _evaluate(work, list(made.values()), arguments.test_tokens)
+    yield title, "Weights", "Size, MB", *_MEASURES
+    perplexity = f"{found['source_perplexity']:.2f}"
+    yield "None", "Float", _megabytes(found["source"]), "0", "0", "100%", perplexity
+    for names, each in zip(made, found["checkpoints"], strict=True):
+        figures = f"{each['kl_p99']:#.3g}", f"{each['top1']:.1%}", f"{each['perplexity']:.2f}"
+        yield *names, _megabytes(each), _kl(each), *figures
 
 
 def curve(work: Work, arguments: argparse.Namespace) -> Iterator[Row]:
@@ -92,6 +130,9 @@ def _megabytes(found: dict[str, Any]) -> str:
 CASES: dict[str, Callable[[Work, argparse.Namespace], Iterator[Row]]] = {
     "peer": beside_peer,
     "schemes": every_scheme,
+    "more": more_schemes,
+    "nvfp4": nvfp4,
+    "size": size,
     "curve": curve,
 }
 
@@ -129,8 +170,9 @@ def main() -> None:
             header, *rows = CASES[name](work, arguments)
             text = f"{_caption(arguments)}\n\n{report.table(header, rows)}"
             print(f"\n{text}", flush=True)
-            if f"<!-- {name} {arguments.model} -->" in PAGE.read_text():
-                report.put_on_page(f"{name} {arguments.model}", text, PAGE)
+            for page in (PAGE, _GUIDE):
+                if f"<!-- {name} {arguments.model} -->" in page.read_text():
+                    report.put_on_page(f"{name} {arguments.model}", text, page)
 
 
 if __name__ == "__main__":

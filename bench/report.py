@@ -44,9 +44,9 @@ def _list(results: Sequence[Result]) -> str:
     rows = [
         (
             result.work,
-            _figure(result.our_seconds * 1e3),
+            figure(result.our_seconds * 1e3),
             result.peer,
-            _figure(result.peer_seconds * 1e3),
+            figure(result.peer_seconds * 1e3),
             _ratio(result),
         )
         for result in results
@@ -68,8 +68,8 @@ def _ratio(result: Result) -> str:
     if result.peer == "limit":
         return f"{result.ratio:.0%}"
     # A cliff is told as a cost, and all else as a speed.
-    return f"{_figure(1 / result.ratio if result.peer == 'neighbour' else result.ratio)}x"
+    return f"{figure(1 / result.ratio if result.peer == 'neighbour' else result.ratio)}x"
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"

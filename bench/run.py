@@ -1,10 +1,8 @@
 """Measures lowcast beside its peers and puts the figures in docs/reference/performance.md."""
 
 import argparse
-import os
 from pathlib import Path
 
-import onnxruntime
 import torch
 
 import lowcast
@@ -14,9 +12,11 @@ from calibration_cases import calibrator, w8a8
 from chart import draw_shares
 from cliff_cases import cliffs
 from dynamic_cases import grouped, per_token
+from fused_cases import experts, fused
 from ifmr_cases import ifmr
 from limit import Limits
 from limit_cases import shares
+from machine import machine
 from npu_cases import npu
 from onnx_cases import onnx_node
 from pooling_cases import pooling
@@ -34,6 +34,8 @@ CASES = {
         grouped,
         static,
         blocks,
+        fused,
+        experts,
         ifmr,
         calibrator,
         w8a8,
@@ -43,14 +45,6 @@ CASES = {
         npu,
     )
 }
-
-
-def machine() -> str:
-    return (
-        f"{report.processor()}, {os.cpu_count()} CPUs, "
-        f"{THREADS} threads on {lowcast.active_target()}. lowcast {lowcast.__version__}, "
-        f"torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}."
-    )
 
 
 def main() -> None:
@@ -65,13 +59,12 @@ def main() -> None:
     torch.set_num_threads(THREADS)
     limits = Limits(arguments.limits.resolve())
     print(machine())
-    report.put_on_page("machine", machine())
     for name, case in CASES.items():
         if name not in arguments.only:
             continue
         results = list(case(limits))
         print(f"\n{report.tables(results)}", flush=True)
-        report.put_on_page(name, report.tables(results))
+        report.put_on_page(name, f"{machine()}\n\n{report.tables(results)}")
         if case is shares:
             draw_shares(results)
 

@@ -68,8 +68,8 @@ fuzz:
 
 fuzz-files: $(VENV)/.group-fuzz $(VENV)/.lowcast
 	mkdir -p build/$@/corpus
-	cd build/$@ && $(CURDIR)/$(BIN)/python $(CURDIR)/tests/fuzz/files.py corpus \
-	  -max_total_time=$(FUZZ_SECONDS)
+	cd build/$@ && PYTHONPATH=$(CURDIR)/tests/python/common $(CURDIR)/$(BIN)/python \
+	  $(CURDIR)/tests/fuzz/files.py corpus -max_total_time=$(FUZZ_SECONDS)
 
 test-install: $(VENV)/.group-build $(VENV)/.group-install
 	$(BIN)/pytest tests/install

@@ -53,10 +53,22 @@ FAULTS = [
         "divide ? product : product",
     ),
     (
+        "a pair of codes that saturates left in its token",
+        "cpu/matmul/tokens.cc",
+        "(0x8000 - 385)",
+        "(0x8000 - 386)",
+    ),
+    (
         "the scales of padded rows stored in the wrong place",
         "cpu/block_quant.cc",
-        "some.begin * padded.blocks_across()",
-        "some.begin",
+        "task.scale + some.begin * padded.blocks_across()",
+        "task.scale + some.begin",
+    ),
+    (
+        "NVFP4's scales moved to the common global scale though they become denormal",
+        "cpu/nvfp4_quant.cc",
+        "least - drop < binade",
+        "least - drop < 1",
     ),
     (
         "a band measured only as far down as the shorter one before it",

@@ -18,11 +18,15 @@ from ._ops.cast import cast, decode
 from ._ops.dequantize import dequantize
 from ._ops.dynamic_quant import dynamic_quant
 from ._ops.formats import FormatInfo, format_info, formats
+from ._ops.fused import rms_norm, rms_norm_quant, swiglu, swiglu_quant
 from ._ops.gptq_quant import gptq_quant
 from ._ops.ifmr import ifmr
 from ._ops.int_mm import int_mm
+from ._ops.linear import grouped_linear, linear
 from ._ops.matmul_epilogue import matmul_epilogue
 from ._ops.mx_quant import mx_quant
+from ._ops.nvfp4_quant import nvfp4_global_scale, nvfp4_quant
+from ._ops.packed_weight import PackedWeight, pack
 from ._ops.quant_max import grouped_quant_max, quant_max
 from ._ops.quantize import empty_quantized, quantize
 from ._ops.quantized_tensor import QuantizedTensor
@@ -47,6 +51,7 @@ __all__ = [
     "CudaStatus",
     "DeviceArray",
     "FormatInfo",
+    "PackedWeight",
     "QuantizedTensor",
     "active_target",
     "adaptive_avg_pool2d",
@@ -64,19 +69,28 @@ __all__ = [
     "formats",
     "get_num_threads",
     "gptq_quant",
+    "grouped_linear",
     "grouped_quant_max",
     "grouped_scale_cast",
     "ifmr",
     "int_mm",
+    "linear",
     "matmul_epilogue",
     "mx_quant",
+    "nvfp4_global_scale",
+    "nvfp4_quant",
+    "pack",
     "quant_max",
     "quantize",
     "quantized_adaptive_avg_pool2d",
+    "rms_norm",
+    "rms_norm_quant",
     "scale_cast",
     "scale_decode",
     "set_num_threads",
     "set_target",
     "squared_error",
+    "swiglu",
+    "swiglu_quant",
     "targets",
 ]

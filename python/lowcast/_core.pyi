@@ -13,10 +13,10 @@ from ._arrays.cuda.streams import Stream
 # A NumPy array, or a DeviceArray.
 _Array: TypeAlias = NDArray[Any] | Any
 _Shape: TypeAlias = tuple[int, ...]
-# (format, scale, zero_point, axis, block)
-_Quantization: TypeAlias = tuple[object, _Array, _Array | None, object, object]
-# (codes, scale, zero_point, axis, block)
-_Scaled: TypeAlias = tuple[_Array, _Array, _Array | None, int | None, _Shape | None]
+# (format, scale, zero_point, axis, block, global_scale)
+_Quantization: TypeAlias = tuple[object, _Array, _Array | None, object, object, _Array | None]
+# (codes, scale, zero_point, axis, block, global_scale)
+_Scaled: TypeAlias = tuple[_Array, _Array, _Array | None, int | None, _Shape | None, _Array | None]
 
 # Operators check the number and the types of their arguments themselves, so only results are here.
 block_quant: Callable[..., _Scaled]
@@ -27,21 +27,34 @@ dynamic_quant: Callable[..., _Scaled]
 empty_codes: Callable[..., _Array]
 gptq_search: Callable[..., _Array]
 gptq_sweep: Callable[..., _Array]
+grouped_linear: Callable[..., _Array]
 grouped_scale_cast: Callable[..., _Array]
 ifmr: Callable[..., tuple[_Array, _Array]]
+int_mm: Callable[..., _Array]
+linear: Callable[..., _Array]
 matmul_epilogue: Callable[..., _Array]
 mx_quant: Callable[..., _Scaled]
+nvfp4_global_scale: Callable[..., float]
+nvfp4_quant: Callable[..., _Scaled]
+pack: Callable[..., NDArray[Any]]
 pool: Callable[..., _Array]
 pool_backward: Callable[..., _Array]
 pool_quantized: Callable[..., _Array]
 quant_max: Callable[..., tuple[_Array, _Array]]
 quantize: Callable[..., _Array]
+rms_norm: Callable[..., tuple[_Array, list[_Array]]]
+rms_norm_quant: Callable[..., tuple[_Scaled | _Array, list[_Array]]]
 scale_cast: Callable[..., _Array]
 scale_decode: Callable[..., _Array]
 squared_error: Callable[..., tuple[float, float]]
+swiglu: Callable[..., _Array]
+swiglu_quant: Callable[..., _Scaled | _Array]
+unpack: Callable[..., _Scaled]
+weight_rows: Callable[..., _Array]
 
 def validate(codes: _Array, quantization: _Quantization, /) -> None: ...
 def geometry(codes: _Array, quantization: _Quantization, /) -> tuple[_Shape, _Shape]: ...
+def describe_packed(data: _Array, /) -> tuple[tuple[int, int], str]: ...
 def from_dlpack(tensor: object, /) -> tuple[NDArray[Any], int]: ...
 def formats(op: str = "") -> list[str]: ...
 def format_info(

@@ -8,17 +8,25 @@ import sys
 from pathlib import Path
 
 import atheris
+import checkpoints
 import numpy as np
 
 import lowcast
 from lowcast._files import activation_scales, bounded_json, safetensors
 from lowcast._ops import quantization, tensor_file
+from lowcast.checkpoint import _formats, _source, _streamed
 
 # Atheris's import hook does not see the modules of an editable install.
-for module in (activation_scales, bounded_json, quantization, safetensors, tensor_file):
-    for _, function in inspect.getmembers(module, inspect.isfunction):
-        if function.__module__ == module.__name__:
-            atheris.instrument_func(function)
+READING = tuple(package.__name__ for package in (_formats, _source, _streamed))
+for module in (
+    *(activation_scales, bounded_json, quantization, safetensors, tensor_file),
+    *(module for name, module in list(sys.modules.items()) if name.startswith(READING)),
+):
+    classes = (each for _, each in inspect.getmembers(module, inspect.isclass))
+    for owner in (module, *classes):
+        for function in filter(inspect.isfunction, list(vars(owner).values())):
+            if function.__module__ == module.__name__:
+                atheris.instrument_func(function)
 
 
 def use_safetensors(header, _):
@@ -57,6 +65,7 @@ def seed_tensors(path):
         lowcast.dynamic_quant(x, symmetric=False),
         lowcast.block_quant(x, "hifloat8", (2, 16)),
         lowcast.mx_quant(x, "float4_e2m1fn"),
+        lowcast.nvfp4_quant(x),
     ):
         yield q.save(path)
 
@@ -78,6 +87,7 @@ READERS = [
     (lowcast.QuantizedTensor.load, use_tensor, seed_tensors),
     (lowcast.Calibrator.load, use_calibrator, seed_calibrators),
     (activation_scales.read, use_scales, seed_scales),
+    (checkpoints.read, checkpoints.use, checkpoints.seeds),
 ]
 
 

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <deque>
 #include <initializer_list>
 
+#include "harness/fused.h"
 #include "harness/harness.h"
+#include "harness/products.h"
 
 namespace lowcast::test {
 namespace {
@@ -15,7 +18,9 @@ constexpr int64_t kMostElements = 20000;
 /// Each choice takes a byte, so a small change of the bytes is a small change of the call.
 class Choices {
  public:
-  explicit Choices(std::span<const uint8_t> bytes) : bytes_(bytes) {}
+  Choices(std::span<const uint8_t> bytes, bool for_a_gpu) : bytes_(bytes), for_a_gpu_(for_a_gpu) {}
+
+  bool for_a_gpu() const { return for_a_gpu_; }
 
   int64_t below(int64_t count) { return (next_ < bytes_.size() ? bytes_[next_++] : 0) % count; }
   bool flip() { return below(2) == 1; }
@@ -75,10 +80,17 @@ class Choices {
       for (int axis = 0; axis < block.rank(); ++axis) block[axis] = block_length();
       granularity = Granularity::per_block(block);
     }
-    return scales_for(format, shape, granularity);
+    Scales scales = scales_for(format, shape, granularity);
+    if (below(4) == 1) {
+      if (flip()) scales.scale = whole_numbers(DType::Float8E4M3, scales.scale.shape(), 1, 0x7E);
+      scales.global_scale = floats({among({0.3, 0x1p-9})});
+    }
+    return scales;
   }
 
-  int64_t block_length() { return flip() ? among({1, 32, 128}) : std::max<int64_t>(extent(), 1); }
+  int64_t block_length() {
+    return flip() ? among({1, 16, 32, 128}) : std::max<int64_t>(extent(), 1);
+  }
 
   Array factors(const Dims& shape) { return uniform(one_of(kOutputTypes), shape, 0.01, 50); }
 
@@ -105,6 +117,7 @@ class Choices {
 
  private:
   std::span<const uint8_t> bytes_;
+  bool for_a_gpu_;
   size_t next_ = 0;
 };
 
@@ -155,9 +168,22 @@ Operation any_quant_max(Choices& choose) {
 }
 
 Operation any_block_quant(Choices& choose) {
-  const BlockQuantOptions options{choose.dynamic_format(), choose.block_length(),
-                                  choose.block_length(), choose.one_of(kOutputTypes)};
+  BlockQuantOptions options{choose.dynamic_format(), choose.block_length(), choose.block_length(),
+                            choose.one_of(kOutputTypes)};
+  if (!choose.for_a_gpu() && (options.format == Format::Int8 || options.format == Format::Int4)) {
+    options.symmetric = choose.flip();
+    options.search = choose.below(4) == 1;
+  }
   return block_quant_of(choose.values(choose.shape(2, 3)), options);
+}
+
+Operation any_nvfp4_quant(Choices& choose) {
+  Nvfp4QuantOptions options{.search = choose.flip()};
+  if (choose.flip()) {
+    options.global_scale =
+        std::ldexp(choose.among({1.0F, 1.3F}), static_cast<int>(choose.below(234)) - 117);
+  }
+  return nvfp4_quant_of(choose.values(choose.shape(1, 3)), options);
 }
 
 Operation any_mx_quant(Choices& choose) {
@@ -166,8 +192,8 @@ Operation any_mx_quant(Choices& choose) {
   const Format format = choose.among({Float8E4M3FN, Float8E5M2, Float4E2M1FN, Float4E1M2FN});
   const Array x = choose.values(choose.shape(1, 4));
   return mx_quant_of(x, {format, -1 - static_cast<int>(choose.below(x.shape().rank())),
-                         choose.among({32, 32, 64, 96, 1024}), choose.among({Floor, Ceil, Even}),
-                         choose.rounding(format)});
+                         choose.among({16, 32, 32, 64, 96, 1024}),
+                         choose.among({Floor, Ceil, Even}), choose.rounding(format)});
 }
 
 Operation any_scale_cast(Choices& choose) {
@@ -199,6 +225,94 @@ Operation any_epilogue(Choices& choose) {
   return epilogue_of(random_bits(DType::Int32, shape), epilogue, dtype);
 }
 
+Operation any_product(Choices& choose) {
+  using enum Activations;
+  constexpr int64_t kMostProducts = 10 * kMostElements;
+  const int64_t tokens = choose.flip() ? 1 : choose.below(28);
+  const int64_t columns = std::max<int64_t>(choose.extent(), 1);
+  const int64_t rows =
+      std::clamp<int64_t>(choose.extent(), 1, kMostProducts / (tokens + 2) / columns);
+  if (choose.below(8) == 1) {
+    return int_mm_of(random_bits(DType::Int8, {tokens, columns}),
+                     random_bits(DType::Int8, {columns, rows}));
+  }
+  if (choose.below(8) == 1) {
+    return half_linear_of(choose.values({tokens, columns}),
+                          bell(choose.one_of(kHalfTypes), {rows, columns}));
+  }
+  WeightKind kind = choose.one_of(weight_kinds());
+  if (choose.flip()) kind.granularity = Granularity::per_block({1, choose.block_length()});
+  const int64_t even = columns + (format_info(kind.format).bits == 4 ? columns % 2 : 0);
+  const Weight weight = weight_for(kind, rows, even);
+  if (choose.below(8) == 1) return repack_of(weight);
+  if (choose.below(8) == 1) {
+    return linear_of_codes(random_bits(DType::Int8, {tokens, even}), choose.factors({tokens}),
+                           weight);
+  }
+  const Array x = choose.values({tokens, even});
+  const Activations mode = choose.among({Float, Int8, Int8Blocks});
+  if (choose.flip()) return linear_of(x, weight, mode, choose.factors({rows}));
+  const Array ends = choose.group_ends(tokens);
+  return grouped_linear_of(x, std::vector(ends.size(), weight), ends, mode);
+}
+
+/// A tensor that lives as long as `kept` does, or now and then none.
+std::optional<TensorView> maybe(Choices& choose, std::deque<Array>& kept, const Array& array) {
+  if (choose.flip()) return std::nullopt;
+  return kept.emplace_back(array).view();
+}
+
+RowQuantOptions any_row_quantizer(Choices& choose, std::deque<Array>& kept, int64_t rows,
+                                  int64_t columns) {
+  using enum RowQuantMode;
+  RowQuantOptions quant{choose.dynamic_format(), choose.among({PerToken, Static, Mx}),
+                        choose.flip()};
+  quant.group_index = maybe(choose, kept, choose.group_ends(rows));
+  const auto factors = [&] {
+    if (quant.group_index && choose.flip()) {
+      return choose.factors({quant.group_index->size(), columns});
+    }
+    return choose.factors({choose.flip() ? 1 : columns});
+  };
+  quant.smooth_scales = maybe(choose, kept, factors());
+  if (quant.mode == Static) {
+    quant.scale = kept.emplace_back(factors()).view();
+    quant.offset = maybe(choose, kept, factors());
+    quant.divide = choose.flip();
+  } else if (quant.mode == Mx) {
+    quant.format = choose.among({Format::Float8E4M3FN, Format::Float4E2M1FN});
+    quant.scale_rule = choose.among({MxScaleRule::Floor, MxScaleRule::Ceil, MxScaleRule::Even});
+    quant.rounding = choose.rounding(quant.format);
+  }
+  return quant;
+}
+
+Operation any_fused(Choices& choose) {
+  const Dims shape = choose.shape(2, 2);
+  const int64_t rows = shape[0];
+  const int64_t columns = shape[1];
+  std::deque<Array> kept;
+  std::optional<RowQuantOptions> quant;
+  if (choose.below(4) > 0) quant = any_row_quantizer(choose, kept, rows, columns);
+  if (choose.flip()) {
+    const Array x = choose.values(shape);
+    return rms_norm_of(x,
+                       {maybe(choose, kept, choose.factors({columns})),
+                        maybe(choose, kept, choose.factors({columns})),
+                        maybe(choose, kept, bell(x.dtype(), shape)), choose.among({1e-6F, 0.0F})},
+                       quant);
+  }
+  const SwigluOptions options{choose.among({Gate::Left, Gate::Right, Gate::Even}),
+                              choose.among({1.0F, 1.702F}), choose.among({INFINITY, 0.7F}),
+                              choose.among({0.0F, 1.0F})};
+  const Dims pairs{rows, 2 * columns};
+  if (!quant || choose.below(4) > 0) return swiglu_of(choose.values(pairs), options, quant);
+  return swiglu_of(random_bits(DType::Int32, pairs), options, quant,
+                   {maybe(choose, kept, random_bits(DType::Int32, {pairs[1]})),
+                    uniform(DType::Float32, {pairs[1]}, 0, 1e-9).view(),
+                    maybe(choose, kept, choose.factors({rows}))});
+}
+
 Operation any_ifmr(Choices& choose) {
   const IfmrOptions options{.min_percentile = choose.among({0.999999, 0.9, 1.0}),
                             .max_percentile = choose.among({0.999999, 0.6, 1.0}),
@@ -222,16 +336,19 @@ Operation any_pooling(Choices& choose) {
                  scales_for(format, shape, granularity), size);
 }
 
-constexpr std::array kOperators{any_cast,          any_decode,     any_use_of_scales,
-                                any_dynamic_quant, any_quant_max,  any_block_quant,
-                                any_mx_quant,      any_scale_cast, any_epilogue,
-                                any_ifmr,          any_pooling};
+constexpr std::array kOperators{
+    any_cast,        any_decode,      any_use_of_scales, any_dynamic_quant, any_quant_max,
+    any_block_quant, any_mx_quant,    any_scale_cast,    any_epilogue,      any_ifmr,
+    any_pooling,     any_nvfp4_quant, any_product,       any_fused};
+/// So many at the end run on the host alone.
+constexpr size_t kHostOperators = 3;
 
 }  // namespace
 
-std::optional<RandomCall> random_call(std::span<const uint8_t> bytes) {
-  Choices choose(bytes);
-  const auto any_operation = choose.one_of(kOperators);
+std::optional<RandomCall> random_call(std::span<const uint8_t> bytes, bool for_a_gpu) {
+  Choices choose(bytes, for_a_gpu);
+  const auto any_operation = choose.one_of(
+      std::span(kOperators).first(kOperators.size() - (for_a_gpu ? kHostOperators : 0)));
   const Placement placement = choose.placement();
   try {
     return RandomCall{any_operation(choose), placement};

@@ -14,8 +14,9 @@ struct RandomCall {
   Placement placement;
 };
 
-/// Absent if the options already make no sense to the operator's `_spec` function.
-std::optional<RandomCall> random_call(std::span<const uint8_t> bytes);
+/// Absent if the options already make no sense to the operator's `_spec` function. A call
+/// `for_a_gpu` is one that has a CUDA kernel.
+std::optional<RandomCall> random_call(std::span<const uint8_t> bytes, bool for_a_gpu = false);
 
 /// Whether every instruction set gives that call the reference's results, or its refusal.
 std::optional<Verdict> check_call(std::span<const uint8_t> bytes);

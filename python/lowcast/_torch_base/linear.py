@@ -15,6 +15,12 @@ def has_own_forward(layer: nn.Module) -> bool:
     return "forward" in vars(layer) or not is_usual
 
 
+def is_plain_product(layer: nn.Module) -> bool:
+    """Falcon's layers have a forward of their own, which is the usual product."""
+    is_falcons = type(layer).__name__ == "FalconLinear" and "forward" not in vars(layer)
+    return is_falcons or not has_own_forward(layer)
+
+
 def weight_of(layer: nn.Module) -> Tensor:
     """As ``[out, in]``."""
     return layer.weight.detach().T if is_conv1d(layer) else layer.weight.detach()

@@ -21,7 +21,7 @@ from torch_calls import assert_same_tensors, randn, tensors_of
 SHAPE = (3, 4, 9, 68)
 # These add floats up in another order than the CPU does.
 SUMS = ("ifmr", "pool", "pool backward", "squared_error")
-HOT_TORCH_CALLS = {name: call for name, call in torch_calls.CALLS.items() if name != "ifmr"}
+HOT_TORCH_CALLS = {name: call for name, call in torch_calls.ON_GPU.items() if name != "ifmr"}
 
 
 def on_cpu(result):
@@ -76,22 +76,22 @@ class NumPyInterface(Case):
             "strided": lambda x: x[:, 1:, ::2, 1:-1],
         }
         dtypes = (torch.float32, torch.float16, torch.bfloat16)
-        for name, dtype, layout in itertools.product(operator_calls.ALL, dtypes, layouts):
+        for name, dtype, layout in itertools.product(operator_calls.ON_GPU, dtypes, layouts):
             with self.subTest(name, dtype=dtype, layout=layout):
-                call, lay_out = operator_calls.ALL[name], layouts[layout]
+                call, lay_out = operator_calls.ON_GPU[name], layouts[layout]
                 x = randn(*SHAPE, dtype=dtype)
                 check_arrays(name, call(lay_out(x.cuda())), call(lay_out(x)))
 
     def test_no_elements(self):
         x = randn(0, 2, 4, 6)
-        for name, call in operator_calls.ALL.items():
+        for name, call in operator_calls.ON_GPU.items():
             if name != "ifmr":
                 with self.subTest(name):
                     check_arrays(name, call(x.cuda()), call(x))
 
     def test_out_is_filled_and_returned(self):
         x = randn(*SHAPE)
-        for name, call in operator_calls.WITH_OUT.items():
+        for name, call in operator_calls.ON_GPU_WITH_OUT.items():
             with self.subTest(name):
                 out = call((x * 3).cuda())
                 self.assertIs(call(x.cuda(), out=out), out)
@@ -196,7 +196,7 @@ class NumPyInterface(Case):
 
     def test_a_graph_replays_on_new_data(self):
         data = randn(*SHAPE)
-        for name, call in operator_calls.WITH_OUT.items():
+        for name, call in operator_calls.ON_GPU_WITH_OUT.items():
             # These calls make a result on the way, or wait for the GPU.
             if name not in (*operator_calls.TWO_STEPS, "ifmr"):
                 with self.subTest(name):
@@ -216,9 +216,9 @@ class TorchInterface(Case):
     def test_every_operator_in_each_type_and_layout(self):
         dtypes = (torch.float32, torch.float16, torch.bfloat16)
         layouts = (torch.contiguous_format, torch.channels_last)
-        for name, dtype, layout in itertools.product(torch_calls.CALLS, dtypes, layouts):
+        for name, dtype, layout in itertools.product(torch_calls.ON_GPU, dtypes, layouts):
             with self.subTest(name, dtype=dtype, layout=layout):
-                call = torch_calls.CALLS[name]
+                call = torch_calls.ON_GPU[name]
                 x = randn(*SHAPE, dtype=dtype).contiguous(memory_format=layout)
                 actual, expected = call(x.cuda()), call(x)
                 for got, wanted in zip(tensors_of(actual), tensors_of(expected), strict=True):
@@ -227,7 +227,7 @@ class TorchInterface(Case):
 
     def test_a_side_stream(self):
         data = randn(*SHAPE)
-        for name, call in torch_calls.CALLS.items():
+        for name, call in torch_calls.ON_GPU.items():
             with self.subTest(name), torch.cuda.stream(torch.cuda.Stream()):
                 source = data.cuda()
                 x = source * 3

@@ -167,13 +167,21 @@ def dequantize(
 
 
 def _linear_parameters(
-    w: Writer, format: str, scale: Value, zero_point: Value, axis: int | None, block: object
+    w: Writer,
+    format: str,
+    scale: Value,
+    zero_point: Value,
+    axis: int | None,
+    block: object,
+    global_scale: Value,
 ) -> tuple[Value, Value, dict[str, int]]:
     if format not in _LINEAR_OPSETS or block is not None:
         raise NoNodeError("for blocks" if block is not None else f"for the format {format}")
     if w.opset < _LINEAR_OPSETS[format]:
         raise NoNodeError(f"for {format} before opset_version={_LINEAR_OPSETS[format]}")
     scale = w("Reshape", _float32(w, scale), [] if axis is None else [-1])
+    if global_scale is not None:
+        scale = w("Mul", scale, w("Reshape", _float32(w, global_scale), []))
     if zero_point is None:
         zero_point = w.constant(np.zeros((), np.float32))
     else:

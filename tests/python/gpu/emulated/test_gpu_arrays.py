@@ -11,7 +11,7 @@ import torch
 
 import lowcast
 from emulated_cuda import DLPACK_CUDA, Stream, capturing, core_log, on_stream, relabel, torch_waits
-from operator_calls import ALL, TWO_STEPS, WITH_OUT
+from operator_calls import ON_GPU, ON_GPU_WITH_OUT, TWO_STEPS
 from support import assert_same_bits, normal
 
 SIDE, OTHER = 0x70, 0x80
@@ -65,14 +65,14 @@ def waits():
     return [(stream, log[i - 1][1]) for i, (what, stream) in enumerate(log) if what == "wait"]
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", ON_GPU)
 def test_all_work_is_on_the_given_stream_and_device(name):
     x = Foreign(normal((2, 3, 4, 6)), device=1)
     if name in TWO_STEPS:
         with on_stream(Stream(SIDE)):
-            ALL[name](x)
+            ON_GPU[name](x)
     else:
-        ALL[name](x, stream=SIDE)
+        ON_GPU[name](x, stream=SIDE)
     log = core_log()
     assert set(x.streams) == {SIDE}
     assert {(entry.device, entry.stream) for entry in log} == {(1, SIDE)}
@@ -304,9 +304,9 @@ def test_scales_may_be_a_view_of_outs_own():
         lowcast.quantize(x, "int8", 1, axis=0, out=over_x)
 
 
-@pytest.mark.parametrize("name", WITH_OUT)
+@pytest.mark.parametrize("name", ON_GPU_WITH_OUT)
 def test_all_memory_is_freed(name):
-    WITH_OUT[name](torch.ones(2, 3, 4, 6, device="cuda").transpose(1, 2))
+    ON_GPU_WITH_OUT[name](torch.ones(2, 3, 4, 6, device="cuda").transpose(1, 2))
     log = [entry.what for entry in core_log()]
     assert log.count("allocate") == log.count("free") > 0
 

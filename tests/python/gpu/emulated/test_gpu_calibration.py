@@ -35,7 +35,6 @@ def test_a_graph_cannot_capture_an_update():
         lowcast.Calibrator().update(x, stream=stream)
 
 
-@pytest.mark.filterwarnings("ignore:.*no fast int8 product")
 @pytest.mark.parametrize("method", ["pertoken", "ifmr"])
 def test_a_model_is_quantized_where_it_is_and_can_be_moved(method):
     model, x = nn.Sequential(nn.Linear(24, 5)), randn(7, 24)
