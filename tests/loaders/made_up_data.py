@@ -35,8 +35,8 @@ class _Fitter:
     def __init__(self, text, options, destination, make_plan, on_block):
         self._options, self._make_plan = options, make_plan
 
-    def prepare(self, plan, folder):
-        return None
+    def prepare(self, plan, folder, runner):
+        return plan.report
 
     def fit(self, plan, source_identity):
         source = plan.source

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 
 from rich.filesize import decimal as size
 from rich.progress import DownloadColumn, TransferSpeedColumn
@@ -39,6 +41,14 @@ def add_revision(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_ray(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ray",
+        metavar="ADDRESS",
+        help="do the work on a Ray cluster: auto for the running one, or its head's HOST:PORT",
+    )
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="a model folder or a hub id")
     parser.add_argument("destination", metavar="DST", help="the folder to create")
@@ -50,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="also copy these files or folders of SRC (assets, '*.pdf'); may be repeated",
     )
+    add_ray(parser)
     parser.add_argument(
         "--force",
         action="store_true",
@@ -70,12 +81,16 @@ def run(convert: Callable[..., Report], arguments: argparse.Namespace) -> None:
         if not (arguments.json and arguments.dry_run):
             conversion_report.show_plan(console, plan)
 
-    with terminal.progress_bar("Converting", DownloadColumn(), TransferSpeedColumn()) as bar:
+    with (
+        sparing_json(arguments),
+        terminal.progress_bar("Converting", DownloadColumn(), TransferSpeedColumn()) as bar,
+    ):
         report = convert(
             arguments.source,
             arguments.destination,
             revision=arguments.revision,
             copy=arguments.copy,
+            ray=arguments.ray,
             force=arguments.force,
             dry_run=arguments.dry_run,
             on_plan=show_plan,
@@ -85,6 +100,11 @@ def run(convert: Callable[..., Report], arguments: argparse.Namespace) -> None:
         print(json.dumps(report.to_dict(), indent=2, allow_nan=False))
     else:
         conversion_report.show_result(console, report, *plans)
+
+
+def sparing_json(arguments: argparse.Namespace) -> AbstractContextManager[object]:
+    """Ray tells of a worker's death on the standard output."""
+    return redirect_stdout(sys.stderr) if arguments.json else nullcontext()
 
 
 def _log_lines() -> OnProgress:

@@ -28,13 +28,19 @@ def show_plan(console: Console, plan: Report) -> None:
         )
         action += f", with a KV cache in {plan.kv_cache}" if plan.kv_cache else ""
     console.print(f"{action}\n{_sizes(plan)}, in {counted(len(plan.shards), 'shard')}")
+    if cluster := plan.cluster:
+        console.print(
+            f"On {counted(cluster.nodes, 'node')} of a Ray cluster, as "
+            f"{counted(cluster.workers, 'worker')} of {counted(cluster.threads, 'thread')}"
+        )
     if plan.share_note:
         console.print(printable(plan.share_note), style="yellow")
     if fitting := plan.fitting:
+        where = " for each worker," if plan.cluster else ""
         console.print(
             f"Fitting {counted(fitting.blocks, 'block')} on {fitting.tokens:,} tokens, and "
             f"measuring on {fitting.held_out_tokens:,}, on {printable(fitting.device)}\n"
-            f"It needs about {size(fitting.memory_bytes)} of memory and "
+            f"It needs about {size(fitting.memory_bytes)} of memory{where} and "
             f"{size(fitting.disk_bytes)} of disk"
         )
     for table in (_schemes(plan), _kept(plan), _loaders(plan)):

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from lowcast import checkpoint
-from lowcast._cli import eval_report, text_arguments
+from lowcast._cli import conversion, eval_report, text_arguments
 from lowcast._cli.block_progress import BlockProgress
 from lowcast.checkpoint._evaluation.run import DEFAULT_TOKENS
 
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="measure on so many, from the start of the text (default: %(default)s)",
     )
     add("--device", default="cpu", metavar="D", help="to run the blocks on (default: %(default)s)")
+    conversion.add_ray(parser)
     add("--json", action="store_true", help="print JSON, with the error after each block")
     add(
         "--plot",
@@ -45,6 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     }
     with (
         _cleaning_up_if_terminated(),
+        conversion.sparing_json(arguments),
         closing(BlockProgress()) as blocks,
         closing(BlockProgress(unit="input")) as outputs,
     ):

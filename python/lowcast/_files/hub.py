@@ -1,12 +1,9 @@
 """Models on the Hugging Face hub, each at one commit."""
 
 import json
-import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 import huggingface_hub
 from huggingface_hub.errors import (
@@ -17,25 +14,19 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from lowcast._files import safetensors
 from lowcast._files.atomic_write import atomic_write
+from lowcast._files.hub_requests import Access, Commit, cause_of, gated, patiently
 from lowcast._files.model_folder import ModelFolder, list_folder
+from lowcast._files.remote_shards import RemoteShards
 
 _UNKNOWN_MODEL_STATUSES = (401, 403, 404)
-# The library tries downloads and listings again after these, but no other request.
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_SECONDS_BETWEEN_TRIES = (1, 2, 4, 8, 8)
-_MAX_SECONDS_TO_WAIT = 300
-_HEADER_REQUESTS = 8
-
-_Result = TypeVar("_Result")
 
 
 def open_folder(model_id: str, revision: str | None = None) -> ModelFolder:
     """Fix the model's commit, once. Without the hub, use what was downloaded of it before."""
     try:
         with _asking(model_id, revision):
-            commit = _patiently(
+            commit = patiently(
                 lambda: (
                     huggingface_hub.resolve_revision(
                         model_id,
@@ -52,7 +43,7 @@ def open_folder(model_id: str, revision: str | None = None) -> ModelFolder:
     # For a later run offline. The cache may be read-only.
     with suppress(OSError), atomic_write(_listing_path(model_id, commit)) as listing:
         listing.write(json.dumps(files).encode())
-    return _HubFolder(model_id, files, model_id, commit)
+    return _HubFolder(Commit(model_id, commit), files)
 
 
 def list_files(model_id: str, revision: str | None = None) -> list[str]:
@@ -73,37 +64,16 @@ def cached_folder(model_id: str, revision: str | None = None) -> Path | None:
 
 
 class _HubFolder(ModelFolder):
-    remote = True
+    def __init__(self, commit: Commit, files: Iterable[str]) -> None:
+        super().__init__(commit.model_id, files, commit.model_id, commit.revision)
+        self._commit = commit
+        self.remote = RemoteShards(commit)
 
-    def headers(self, shards: list[str]) -> list[dict[str, safetensors.Tensor]]:
-        with ThreadPoolExecutor(_HEADER_REQUESTS) as pool:
-            return list(pool.map(self._header, shards))
-
-    def _header(self, shard: str) -> dict[str, safetensors.Tensor]:
-        with self._fetching(shard):
-            header = _patiently(
-                lambda: huggingface_hub.parse_safetensors_file_metadata(
-                    self.name, shard, revision=self.commit
-                )
-            )
-        entries = {
-            name: {"dtype": info.dtype, "shape": info.shape, "data_offsets": info.data_offsets}
-            for name, info in header.tensors.items()
-        }
-        return safetensors.list_entries(Path(self.name, shard), entries)
+    def identity(self, file: str) -> object:
+        return self.commit
 
     def _locate(self, file: str) -> Path:
-        with self._fetching(file):
-            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.commit))
-
-    @contextmanager
-    def _fetching(self, file: str) -> Iterator[None]:
-        try:
-            yield
-        except GatedRepoError as error:
-            raise _gated(self.name) from error
-        except Exception as error:
-            raise OSError(f"{self.name}: cannot download {file} ({_cause(error)})") from error
+        return self._commit.download(file)
 
 
 class _CachedFolder(ModelFolder):
@@ -118,6 +88,9 @@ class _CachedFolder(ModelFolder):
     @property
     def is_fully_listed(self) -> bool:
         return self._listing is not None
+
+    def identity(self, file: str) -> object:
+        return self.commit
 
     def unavailable(self, files: Iterable[str]) -> list[str]:
         return [file for file in files if file not in self._cached]
@@ -146,24 +119,12 @@ def _cached_listing(model_id: str, commit: str) -> list[str] | None:
     return None
 
 
-def _patiently(request: Callable[[], _Result]) -> _Result:
-    for seconds in _SECONDS_BETWEEN_TRIES:
-        try:
-            return request()
-        except HfHubHTTPError as error:
-            if error.response.status_code not in _PASSING_STATUSES:
-                raise
-            asked = error.response.headers.get("Retry-After", "")
-            time.sleep(min(int(asked), _MAX_SECONDS_TO_WAIT) if asked.isdecimal() else seconds)
-    return request()
-
-
 @contextmanager
 def _asking(model_id: str, revision: str | None) -> Iterator[None]:
     try:
         yield
-    except GatedRepoError as error:
-        raise _gated(model_id) from error
+    except GatedRepoError:
+        raise gated(model_id) from None
     except RevisionNotFoundError as error:
         raise FileNotFoundError(
             f"{model_id}: the model has no branch, tag or commit {revision!r}"
@@ -175,17 +136,8 @@ def _asking(model_id: str, revision: str | None) -> Iterator[None]:
                 f"{model_id}: no such file or folder, and no model of that name on the hub "
                 "(for a private one, run `hf auth login`)"
             ) from error
-        cause = "HF_HUB_OFFLINE is set" if huggingface_hub.is_offline_mode() else _cause(error)
+        is_offline = huggingface_hub.is_offline_mode()
+        cause = "HF_HUB_OFFLINE is set" if is_offline else cause_of(error, Access())
         raise ConnectionError(
             f"{model_id}: no such file or folder, and the hub cannot be reached ({cause})"
-        ) from error
-
-
-def _gated(model_id: str) -> PermissionError:
-    return PermissionError(
-        f"{model_id}: the model is gated; ask for access on its page, then run `hf auth login`"
-    )
-
-
-def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+        ) from None

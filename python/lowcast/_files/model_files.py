@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from lowcast._files import bounded_json, safetensors
 from lowcast._files.model_folder import CONFIG_FILE, HUB_ID, LocalFolder, ModelFolder, is_hidden
+from lowcast._files.remote_shards import RemoteShards
 
 # The key by which a config names its weights' file or index.
 WEIGHTS_KEY = "transformers_weights"
@@ -78,7 +79,9 @@ class ModelFiles:
     folder: ModelFolder | None = None
     # The folder's shards, and their index if they have one.
     weight_files: Sequence[str] = ()
-    # False while only the headers of a hub model's shards have been fetched.
+    # Present if the shards are on the hub, and have not been downloaded.
+    remote: RemoteShards | None = None
+    # False while nothing but those shards' headers is to be fetched.
     is_readable: bool = True
 
 
@@ -139,17 +142,17 @@ def read_folder(
         weight_map = read_index(folder.fetch(indexes[0]))
         shards = sorted(set(weight_map.values()))
     folder.require(shards)
-    is_readable = download or not folder.remote
-    if not is_readable:
+    remote = None if download else folder.remote
+    if remote:
         paths = {name: Path(folder.name, name) for name in shards}
-        headers = folder.headers(shards)
+        headers = remote.headers(shards)
     else:
         paths = {name: folder.fetch(name) for name in shards}
         headers = [safetensors.read_header(path).tensors for path in paths.values()]
     indexed = {tensor: paths[name] for tensor, name in weight_map.items()}
     unread = [name for name in names if name.endswith(_SUFFIX) and name not in paths]
     tensors = _list_tensors(headers, indexed)
-    return ModelFiles(tensors, unread, folder, [*indexes, *shards], is_readable)
+    return ModelFiles(tensors, unread, folder, [*indexes, *shards], remote, remote is None)
 
 
 def _open_npy(path: Path) -> NpyTensor:

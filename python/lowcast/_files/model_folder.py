@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from lowcast._files import safetensors
+from lowcast._files.remote_shards import RemoteShards
 
 CONFIG_FILE = "config.json"
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -16,8 +16,8 @@ _CACHED_SNAPSHOT = re.compile(r".*/models--(?P<id>[^/]+)/snapshots/(?P<commit>[0
 class ModelFolder(ABC):
     """Remembers each file as it was first fetched, to tell later whether it has changed."""
 
-    # Whether tensors have yet to be downloaded.
-    remote = False
+    # Present if tensors have yet to be downloaded.
+    remote: RemoteShards | None = None
 
     def __init__(
         self, name: str, files: Iterable[str], hub_id: str | None, commit: str | None
@@ -37,16 +37,13 @@ class ModelFolder(ABC):
             self.fetched[file] = path
         return self.fetched[file]
 
-    def stamp(self, file: str) -> tuple[int, ...] | None:
+    def identity(self, file: str) -> object:
+        """Changes with the file's content."""
         self.fetch(file)
         return self._stamps[file]
 
     def changed_files(self) -> list[str]:
         return [file for file, path in self.fetched.items() if _stamp(path) != self._stamps[file]]
-
-    def headers(self, shards: list[str]) -> list[dict[str, safetensors.Tensor]]:
-        """Each shard's tensors, with no download. Those of a remote folder cannot be read."""
-        return [safetensors.read_header(self.fetch(shard)).tensors for shard in shards]
 
     def unavailable(self, files: Iterable[str]) -> list[str]:
         """Those of the files that exist but are out of reach."""

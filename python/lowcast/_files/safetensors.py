@@ -10,10 +10,11 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,6 +62,9 @@ _MAX_RANK = 32  # NumPy 1's limit.
 _ELEMENTS_PER_WRITE = 1 << 20
 _BYTES_PER_FLUSH = 1 << 25
 
+# Fills a buffer from an offset in a file, as far as that goes, and gives the number of bytes.
+ReadInto = Callable[[memoryview, int], int]
+
 
 class Spec(NamedTuple):
     """What a header says of a tensor that is yet to be written."""
@@ -104,16 +108,22 @@ class Tensor:
         return self._read(self.offset + start * self.dtype.itemsize, (stop - start,))
 
     def as_bytes(self) -> "Tensor":
-        return Tensor(self.path, self.name, DTYPES["U8"], (self.nbytes,), self.offset)
+        return replace(self, dtype=DTYPES["U8"], shape=(self.nbytes,))
+
+    def opened(self) -> AbstractContextManager[ReadInto]:
+        """Its whole file."""
+        return opened(self.path)
+
+    def cut_off(self) -> ValueError:
+        return ValueError(f"{self.path}: the file is cut off in tensor {self.name!r}")
 
     def _read(self, offset: int, shape: tuple[int, ...]) -> NDArray[Any]:
         if self.dtype in PACKED_BITS:
             raise ValueError(f"{self.path}: tensor {self.name!r} is packed {self.dtype.name}")
         array = np.empty(shape, self.dtype)
-        with self.path.open("rb") as file:
-            file.seek(offset)
-            if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
-                raise ValueError(f"{self.path}: the file is cut off in tensor {self.name!r}")
+        with self.opened() as read_into:
+            if read_into(array.reshape(-1).view(np.uint8).data, offset) != array.nbytes:
+                raise self.cut_off()
         return array
 
 
@@ -123,12 +133,23 @@ class Header:
     metadata: dict[str, str]
 
 
+@contextmanager
+def opened(path: Path) -> Iterator[ReadInto]:
+    with path.open("rb", buffering=0) as file:
+        yield partial(_read_at, file.fileno())
+
+
 def read_header(path: str | os.PathLike[str]) -> Header:
     """List a file's tensors in the order of their bytes, having checked that they fill it."""
     path = Path(path)
+    with opened(path) as read_into:
+        return parse_header(path, read_into, path.stat().st_size)
+
+
+def parse_header(path: Path, read_into: ReadInto, file_size: int | None) -> Header:
+    """As `read_header`, for a file that lies anywhere. Its size may be unknown."""
     try:
-        file_size = path.stat().st_size
-        text = _read_header_text(path, file_size)
+        text = _read_header_text(read_into)
         entries = _parse_json(text)
         metadata = _parse_metadata(entries.pop(_METADATA_KEY, None))
         data_start = _LENGTH_BYTES + len(text)
@@ -138,16 +159,6 @@ def read_header(path: str | os.PathLike[str]) -> Header:
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     return Header({tensor.name: tensor for tensor in tensors}, metadata)
-
-
-def list_entries(path: Path, entries: Mapping[str, object]) -> dict[str, Tensor]:
-    """List the tensors of a header that was fetched without its file. They cannot be read."""
-    try:
-        tensors = [_parse_tensor(path, name, entry, 0) for name, entry in entries.items()]
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-    tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
-    return {tensor.name: tensor for tensor in tensors}
 
 
 class PieceWriter:
@@ -240,30 +251,38 @@ def _bit_count(dtype: np.dtype[Any], shape: tuple[int, ...]) -> int:
     return math.prod(shape) * PACKED_BITS.get(dtype, 8 * dtype.itemsize)
 
 
+def _read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
+    done = 0
+    while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], offset + done)):
+        done += count
+    return done
+
+
 def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
     while data:
         count = os.pwrite(descriptor, data, offset)
         data, offset = data[count:], offset + count
 
 
-def _read_header_text(path: Path, file_size: int) -> bytes:
-    with path.open("rb") as file:
-        start = file.read(len(git_lfs.SIGNATURE))
-        git_lfs.refuse_pointer(start)
-        if file_size <= _LENGTH_BYTES:
-            raise ValueError(f"the file is cut off: it has only {file_size} bytes")
-        length = int.from_bytes(start[:_LENGTH_BYTES], "little")
-        if not start[_LENGTH_BYTES:].startswith(b"{"):
-            raise ValueError("not a safetensors file")
-        if length > _MAX_HEADER_BYTES:
-            raise ValueError(
-                f"the header of {length:,} bytes is over the limit of "
-                f"{_MAX_HEADER_BYTES // 10**6} MB"
-            )
-        if _LENGTH_BYTES + length > file_size:
-            raise ValueError(f"the file is cut off in its header of {length} bytes")
-        file.seek(_LENGTH_BYTES)
-        return file.read(length)
+def _read_header_text(read_into: ReadInto) -> bytes:
+    def read(offset: int, count: int) -> bytes:
+        buffer = memoryview(bytearray(count))
+        return bytes(buffer[: read_into(buffer, offset)])
+
+    start = read(0, len(git_lfs.SIGNATURE))
+    git_lfs.refuse_pointer(start)
+    if len(start) <= _LENGTH_BYTES:
+        raise ValueError(f"the file is cut off: it has only {len(start)} bytes")
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if not start[_LENGTH_BYTES:].startswith(b"{"):
+        raise ValueError("not a safetensors file")
+    if length > _MAX_HEADER_BYTES:
+        raise ValueError(
+            f"the header of {length:,} bytes is over the limit of {_MAX_HEADER_BYTES // 10**6} MB"
+        )
+    if len(text := read(_LENGTH_BYTES, length)) < length:
+        raise ValueError(f"the file is cut off in its header of {length} bytes")
+    return text
 
 
 def _parse_json(text: bytes) -> dict[str, Any]:
@@ -317,19 +336,19 @@ def _parse_tensor(path: Path, name: str, entry: object, data_start: int) -> Tens
     return tensor
 
 
-def _check_end_to_end(tensors: list[Tensor], data_start: int, file_size: int) -> None:
+def _check_end_to_end(tensors: list[Tensor], data_start: int, file_size: int | None) -> None:
     position = data_start
     for tensor in tensors:
         if tensor.offset != position:
             fault = "overlaps another" if tensor.offset < position else "follows a gap"
             raise ValueError(f"tensor {tensor.name!r} {fault}")
         position += tensor.nbytes
-        if position > file_size:
+        if file_size is not None and position > file_size:
             raise ValueError(
                 f"the file is cut off: tensor {tensor.name!r} ends at byte {position}, "
                 f"but the file has {file_size}"
             )
-    if position < file_size:
+    if file_size is not None and position < file_size:
         raise ValueError(f"the last {file_size - position} bytes belong to no tensor")
 
 

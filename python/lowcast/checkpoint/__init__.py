@@ -8,11 +8,21 @@ from lowcast.checkpoint._convert import dequantize, quantize
 from lowcast.checkpoint._evaluation.quality import Quality
 from lowcast.checkpoint._evaluation.report import EvaluatedModel, Evaluation, ModelSize
 from lowcast.checkpoint._evaluation.run import evaluate
-from lowcast.checkpoint._report import Fitting, HeldOut, Kept, Layer, Loader, Report, SchemeUse
+from lowcast.checkpoint._report import (
+    Cluster,
+    Fitting,
+    HeldOut,
+    Kept,
+    Layer,
+    Loader,
+    Report,
+    SchemeUse,
+)
 
 __all__ = [
     "CalibratedLayer",
     "CalibrationReport",
+    "Cluster",
     "Comparison",
     "EvaluatedModel",
     "Evaluation",

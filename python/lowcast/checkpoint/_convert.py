@@ -48,6 +48,7 @@ def quantize(
     loader: str | None = None,
     revision: str | None = None,
     copy: str | Iterable[str] = (),
+    ray: str | None = None,
     force: bool = False,
     dry_run: bool = False,
     on_plan: OnPlan | None = None,
@@ -95,6 +96,8 @@ def quantize(
         revision: For a hub id, the branch, tag or commit to convert. The default is ``main``.
         copy: Files to copy beside those that the model needs: paths within ``src``, with
             wildcards (``assets``, ``*.pdf``).
+        ray: The address of a Ray cluster that is to do the work, or ``auto`` for the running one.
+            Every node must see ``dst``. It needs the extra ``lowcast[ray]``.
         force: Replace a ``dst`` that is empty or holds only a model, once the new one is complete.
         dry_run: Return the plan, and write nothing. It reads only headers, and the scales of a
             local model that is quantized already.
@@ -164,6 +167,8 @@ def quantize(
             options.calibration_file, options.calibration, source.tensors
         ),
         fitter=fitter,
+        device=text.device if text else None,
+        ray=ray,
     )
     return conversion.run(dry_run, on_plan, on_progress)
 
@@ -175,6 +180,7 @@ def dequantize(
     *,
     revision: str | None = None,
     copy: str | Iterable[str] = (),
+    ray: str | None = None,
     force: bool = False,
     dry_run: bool = False,
     on_plan: OnPlan | None = None,
@@ -206,6 +212,7 @@ def dequantize(
         ),
         settings=f"dequantize to {name}",
         command=["dequantize", *_flags(dtype=name, copy=patterns)],
+        ray=ray,
     )
     return conversion.run(dry_run, on_plan, on_progress)
 

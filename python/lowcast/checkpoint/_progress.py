@@ -20,3 +20,18 @@ def start_progress(
 
     advance(0)
     return advance
+
+
+def start_shared_progress(
+    on_progress: OnProgress | None, total: int, workers: int
+) -> Callable[[int], None]:
+    """For steps that every one of the workers takes. What is reported is their mean."""
+    advance, steps = start_progress(on_progress, total), 0
+
+    def step(count: int) -> None:
+        nonlocal steps
+        before, steps = steps // workers, steps + count
+        if steps // workers > before:
+            advance(steps // workers - before)
+
+    return step

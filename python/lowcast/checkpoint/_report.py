@@ -110,6 +110,19 @@ class HeldOut:
 
 
 @dataclass(frozen=True)
+class Cluster:
+    """The part of a Ray cluster that a conversion could use when it began."""
+
+    nodes: int
+    workers: int
+    """The most that run at once."""
+    threads: int
+    """Those of each worker."""
+    exchanged_bytes: int = 0
+    """What the workers sent each other, to fit the weights to data."""
+
+
+@dataclass(frozen=True)
 class Report:
     """A conversion. Until `written`, it is a plan, with no errors and no time."""
 
@@ -148,6 +161,8 @@ class Report:
     """Every scheme that some layer has, the one with the most bytes first."""
     kv_cache: str | None = None
     """The format in which loaders are to cache keys and values, or None for the model's own."""
+    cluster: Cluster | None = None
+    """None on one machine."""
 
     def worst_layers(self, count: int = 5) -> list[Layer]:
         """The layers with the lowest SQNR, lowest first."""

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from lowcast._files.bounded_json import read_object
 from lowcast._files.model_files import WEIGHTS_KEY, ModelFiles
 from lowcast._files.model_folder import CONFIG_FILE
+from lowcast._files.remote_shards import RemoteShards
 from lowcast._files.safetensors import PACKED_BITS, Tensor
 from lowcast._models.families import family_of
 from lowcast._models.roles import HEAD, WEIGHT
@@ -52,12 +53,14 @@ class Source:
     # How the source is quantized, if it is.
     quantization: str | None
     dropped_tensors: list[str]
-    fetch: Callable[[str], Path]
+    config_file: Path
     files: Collection[str]
     # Present if its settings say that it is quantized.
     stored: StoredModel | None = None
     # False while only the headers of a hub model are here.
     is_readable: bool = True
+    # Present if its shards are fetched from the hub as they are needed.
+    remote: RemoteShards | None = None
 
     @property
     def model_types(self) -> list[str]:
@@ -131,10 +134,11 @@ def read_source(name: str, model: ModelFiles) -> Source:
         stored_bytes=sum(tensor.nbytes for tensor in tensors.values()),
         quantization=format.title if format and decoded else None,
         dropped_tensors=dropped,
-        fetch=folder.fetch,
-        files=folder.files,
+        config_file=folder.fetch(CONFIG_FILE),
+        files=frozenset(folder.files),
         stored=StoredModel(name, format, own_settings, decoded, tensors) if format else None,
         is_readable=model.is_readable,
+        remote=model.remote,
     )
 
 

@@ -89,7 +89,7 @@ def test_no_budget_or_restart_changes_a_bit(saved, tmp_path, monkeypatch, family
         stream = model.restore(BATCHES, Store(tmp_path / str(index), 9000), tmp_path / "saved")
     assert_same(finish(model, stream, Watcher()), expected)
     with pytest.raises(ValueError, match="another text"):
-        model.restore(BATCHES[:1], Store(tmp_path, 0), tmp_path / "saved")
+        model.restore(BATCHES[1:], Store(tmp_path, 0), tmp_path / "saved")
 
 
 def test_a_stream_takes_the_same_room_at_every_block(saved, tmp_path):

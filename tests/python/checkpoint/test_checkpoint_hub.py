@@ -138,7 +138,7 @@ def test_a_request_that_gets_429_is_tried_again(hub, monkeypatch, busy, times):
         return answer(handler)
 
     monkeypatch.setattr(local_hub._Handler, "do_GET", answer_unless_busy)
-    monkeypatch.setattr(hub_files.time, "sleep", waits.append)
+    monkeypatch.setattr("time.sleep", waits.append)
     if times == 1:
         assert len(checkpoint.quantize("org/m", "out", "w8a8", dry_run=True).layers) == 7
     else:

@@ -20,6 +20,7 @@ from lowcast.checkpoint._forward import outputs as last_step
 from lowcast.checkpoint._forward.model import BlockModel
 from lowcast.checkpoint._layers import PlannedLayer
 from lowcast.checkpoint._methods.nearest import nearest
+from lowcast.checkpoint._run.runner import Runner
 from lowcast.checkpoint._schemes import SCHEMES
 from text_models import save_model
 from whole_measures import (
@@ -168,7 +169,8 @@ def test_replaced_weights_measure_as_their_checkpoint_does(scheme, work, togethe
         return nearest(values / 2, layer.scheme, layer.dtype)
 
     candidates = [replacing(model, layers, how, with_offset=False) for how in (None, halved)]
-    plain, other = measure.measure(model, candidates, [TOKENS.numpy()])
+    with (runner := Runner()).working([], None):
+        plain, other = measure.measure(model, candidates, [TOKENS.numpy()], runner)
     assert plain.kl == pytest.approx(together[scheme].quality.kl, rel=0.01)
     assert other.kl > 2 * plain.kl
 

@@ -19,9 +19,12 @@ class LocalHub:
     def __init__(self, cache, monkeypatch):
         self.after_download = {}  # By a file's name, what happens once when it is fetched.
         self.repositories = {}
+        self.downloads = []  # The names of the files that were fetched whole.
+        self.parts = []  # The name and the size of each part of a file that was.
+        self.token = None  # If there is one, each request needs it.
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
-        url = f"http://127.0.0.1:{self._server.server_port}"
+        url = self.url = f"http://127.0.0.1:{self._server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         for holder, name, value in (
             (constants, "ENDPOINT", url),
@@ -58,6 +61,8 @@ class LocalHub:
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        if (token := self.server.hub.token) and self.headers["Authorization"] != f"Bearer {token}":
+            return self._send(401)
         if api := _API.fullmatch(path):
             repository, action, revision, name = api.groups()
         elif file := _FILE.fullmatch(path):
@@ -94,7 +99,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.hub.after_download.pop(name, lambda: None)()
         headers = {"X-Repo-Commit": commit, "ETag": f'"{_digest(data)}"'}
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self._send(206, headers, data[int(span[1]) : int(span[2]) + 1])
+            part = data[int(span[1]) : int(span[2]) + 1]
+            self.server.hub.parts.append((name, len(part)))
+            headers["Content-Range"] = f"bytes {span[1]}-{int(span[1]) + len(part) - 1}/{len(data)}"
+            return self._send(206, headers, part)
+        if self.command == "GET":
+            self.server.hub.downloads.append(name)
         return self._send(200, headers, data)
 
     def _send(self, status, headers=None, body=b""):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from lowcast._files.model_files import open_model, read_folder
 from lowcast._models.roles import WEIGHT
@@ -9,6 +10,7 @@ from lowcast.checkpoint import _kv_cache
 from lowcast.checkpoint._activations import InputRounding
 from lowcast.checkpoint._evaluation.report import ModelSize
 from lowcast.checkpoint._formats import SHARD_STEMS
+from lowcast.checkpoint._run.runner import Runner
 from lowcast.checkpoint._source import Source, read_source
 from lowcast.checkpoint._streamed import FLOAT_DTYPES, StreamedTensor
 
@@ -16,14 +18,20 @@ from lowcast.checkpoint._streamed import FLOAT_DTYPES, StreamedTensor
 class Checkpoint:
     """At first only its headers are read, so that a fault is found before any download."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        files = open_model(name, revision=revision, download=False, stems=SHARD_STEMS)
-        self.source = read_source(name, files)
-        assert files.folder is not None
-        self.folder = files.folder
+    def __init__(self, name: str, runner: Runner, revision: str | None = None) -> None:
+        place = runner.as_seen_by_workers(name)
+        self._files = open_model(place, revision=revision, download=False, stems=SHARD_STEMS)
+        self._runner = runner
+        self.source = read_source(name, self._files)
+        assert self._files.folder is not None
+        self.folder = self._files.folder
 
-    def download(self) -> None:
-        self.source = read_source(self.source.name, read_folder(self.folder, stems=SHARD_STEMS))
+    def make_readable(self) -> None:
+        """For a model on the hub."""
+        files = replace(self._files, is_readable=True)
+        if files.remote and self._runner.downloads_first(files.remote):
+            files = read_folder(self.folder, stems=SHARD_STEMS)
+        self.source = read_source(self.source.name, files)
 
     def check_activations(self) -> None:
         if stored := self.source.stored:

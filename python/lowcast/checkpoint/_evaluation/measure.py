@@ -1,9 +1,9 @@
 """Runs a source and its candidates side by side, a block at a time."""
 
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,32 +20,86 @@ from lowcast.checkpoint._evaluation.quality import (
 from lowcast.checkpoint._forward.model import BlockModel
 from lowcast.checkpoint._forward.outputs import Outputs
 from lowcast.checkpoint._forward.store import Store
-from lowcast.checkpoint._progress import OnProgress, start_progress
+from lowcast.checkpoint._progress import OnProgress, start_progress, start_shared_progress
+from lowcast.checkpoint._run.runner import Runner
 from lowcast.checkpoint._streamed import Array
+from lowcast.checkpoint._worker import Worker
 
 # For the activations of all the models together. The rest go to disk.
 STORE_BUDGET = 64 << 20
+
+_OUTPUTS = "outputs"
+
+
+class _Findings(NamedTuple):
+    """What a share of the text showed of one model."""
+
+    predictions: Predictions
+    # Of an encoder's outputs. Or of the last block's, for a model that predicts no next token.
+    cosines: Array
+    # For each block, and in it each batch.
+    block_errors: Array
+    source_nan_tokens: int
 
 
 def measure(
     source: BlockModel,
     candidates: Sequence[Candidate],
     batches: Sequence[Array],
+    runner: Runner,
     *,
-    folder: Path | None = None,
     on_progress: OnProgress | None = None,
     on_outputs: OnProgress | None = None,
 ) -> list[Quality]:
     """Each candidate against the source, which runs once for all.
 
     Args:
-        folder: Where to make the temporary folder, if not in the system's place.
         on_progress: Called with the blocks that are done, and their total.
         on_outputs: Called after the blocks with the windows whose outputs are done, and theirs.
     """
-    with tempfile.TemporaryDirectory(prefix="lowcast-", dir=folder) as spill, torch.no_grad():
-        store = Store(Path(spill), STORE_BUDGET)
-        advance = start_progress(on_progress, source.block_count)
+    shares = runner.count_shares(len(batches))
+    progress = _Progress(
+        source.block_count, sum(map(len, batches)), shares, on_progress, on_outputs
+    )
+    work = partial(_measure_share, source, candidates, batches)
+    found = runner.in_shares(work, shares, progress.advance)
+    return [_quality(source, parts, batches) for parts in zip(*found, strict=True)]
+
+
+class _Progress:
+    """Some workers compare outputs while others are still at the blocks, which are told first."""
+
+    def __init__(
+        self,
+        blocks: int,
+        windows: int,
+        workers: int,
+        on_blocks: OnProgress | None,
+        on_outputs: OnProgress | None,
+    ) -> None:
+        self._step = start_shared_progress(on_blocks, blocks, workers)
+        self._steps_left = blocks * workers
+        self._start_outputs = partial(start_progress, on_outputs, windows)
+        self._early = 0
+
+    def advance(self, amount: int, kind: str) -> None:
+        if kind != _OUTPUTS:
+            self._step(amount)
+            self._steps_left -= amount
+            if not self._steps_left:
+                self._add_outputs = self._start_outputs(self._early)
+        elif self._steps_left:
+            self._early += amount
+        else:
+            self._add_outputs(amount)
+
+
+def _measure_share(
+    source: BlockModel, candidates: Sequence[Candidate], every: Sequence[Array], worker: Worker
+) -> list[_Findings]:
+    batches = every[worker.share([batch.size for batch in every])]
+    with torch.no_grad():
+        store = Store(worker.scratch, STORE_BUDGET)
         exact = _Pass(Candidate(source), batches, store)
         others = [_Pass(candidate, batches, store) for candidate in candidates]
         for index in range(source.block_count):
@@ -53,10 +107,26 @@ def measure(
             for other in others:
                 other.advance(index)
                 other.note_block_error(exact)
-            advance(1)
-        advance = start_progress(on_outputs, sum(map(len, batches)))
-        _compare_outputs(exact, others, advance)
-        return [other.quality(exact) for other in others]
+            worker.advance(1)
+        _compare_outputs(exact, others, worker)
+        return [other.findings(exact) for other in others]
+
+
+def _quality(source: BlockModel, parts: Sequence[_Findings], batches: Sequence[Array]) -> Quality:
+    lengths = [len(window) for batch in batches for window in batch]
+    cosines = np.concatenate([part.cosines for part in parts])
+    if source.is_encoder:
+        result = with_cosines(Quality(sum(lengths)), cosines, lengths)
+    else:
+        series = zip(*(part.predictions for part in parts), strict=True)
+        result = of_predictions(Predictions(*map(np.concatenate, series)), lengths)
+        # A model that predicts no next token fills gaps, and is mostly used as an encoder.
+        if result.source_perplexity is None and max(lengths) > 1:
+            result = with_cosines(result, cosines, lengths)
+    errors = np.concatenate([part.block_errors for part in parts], axis=1)
+    means = np.average(errors, axis=1, weights=[batch.size for batch in batches])
+    nan_tokens = sum(part.source_nan_tokens for part in parts)
+    return replace(result, source_nan_tokens=nan_tokens, block_errors=tuple(means.tolist()))
 
 
 class _Series:
@@ -85,7 +155,7 @@ class _Pass:
         self.model, self._new_watcher = candidate
         self.stream = self.model.start(batches, store, self._new_watcher())
         self.nan_tokens = 0
-        self._block_errors: list[float] = []
+        self._block_errors: list[list[float]] = []
         self._predictions = [_Series(batches) for _ in Predictions._fields]
         self._cosines = _Series(batches, np.float64)
 
@@ -95,8 +165,7 @@ class _Pass:
 
     def note_block_error(self, exact: "_Pass") -> None:
         errors = [distances.relative_error(*states) for states in self._hidden_states(exact)]
-        sizes = [batch.size for batch in self.stream.batches]
-        self._block_errors.append(float(np.average(errors, weights=sizes)))
+        self._block_errors.append(errors)
 
     def outputs(self, batch: int) -> Iterator[Outputs]:
         return self.model.outputs(self.stream, batch, self._new_watcher())
@@ -109,32 +178,24 @@ class _Pass:
             for series, values in zip(self._predictions, found, strict=True):
                 series.extend(values)
 
-    def quality(self, exact: "_Pass") -> Quality:
-        lengths = [len(window) for batch in self.stream.batches for window in batch]
-        if self.model.is_encoder:
-            result = with_cosines(Quality(sum(lengths)), self._cosines.values, lengths)
-        else:
-            joined = Predictions(*(series.values for series in self._predictions))
-            result = of_predictions(joined, lengths)
-            # A model that predicts no next token fills gaps, and is mostly used as an encoder.
-            if result.source_perplexity is None and max(lengths) > 1:
-                result = with_cosines(result, self._last_block_cosines(exact), lengths)
-        return replace(
-            result, source_nan_tokens=exact.nan_tokens, block_errors=tuple(self._block_errors)
-        )
+    def findings(self, exact: "_Pass") -> _Findings:
+        predictions = Predictions(*(series.values for series in self._predictions))
+        if not (self.model.is_encoder or len(predictions.source_loss)):
+            self._note_last_block(exact)
+        errors = np.array(self._block_errors, np.float64)
+        return _Findings(predictions, self._cosines.values, errors, exact.nan_tokens)
 
     def _hidden_states(self, exact: "_Pass") -> Iterator[tuple[Tensor, Tensor]]:
         for batch in range(len(self.stream)):
             yield exact.stream.hidden(batch), self.stream.hidden(batch)
 
-    def _last_block_cosines(self, exact: "_Pass") -> Array:
+    def _note_last_block(self, exact: "_Pass") -> None:
         """A model that pads its input within has more states than tokens."""
         for batch, states in zip(self.stream.batches, self._hidden_states(exact), strict=True):
             self._cosines.extend(distances.cosines(*(x[:, : batch.shape[1]] for x in states)))
-        return self._cosines.values
 
 
-def _compare_outputs(exact: _Pass, others: Sequence[_Pass], advance: Callable[[int], None]) -> None:
+def _compare_outputs(exact: _Pass, others: Sequence[_Pass], worker: Worker) -> None:
     """Only two pieces of logits are held at a time, however many models there are."""
     for batch, windows in enumerate(exact.stream.batches):
         pieces = [other.outputs(batch) for other in others]
@@ -142,4 +203,4 @@ def _compare_outputs(exact: _Pass, others: Sequence[_Pass], advance: Callable[[i
             exact.nan_tokens += distances.count_faulty(expected.values)
             for other, own in zip(others, pieces, strict=True):
                 other.note_outputs(expected, next(own))
-        advance(len(windows))
+        worker.advance(len(windows), _OUTPUTS)

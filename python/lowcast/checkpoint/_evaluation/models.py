@@ -1,17 +1,20 @@
 """Builds the source and the checkpoints, and makes sure that they are forms of one model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from lowcast.checkpoint import _kv_cache
 from lowcast.checkpoint._activations import InputRounding
 from lowcast.checkpoint._evaluation.checkpoints import Checkpoint
 from lowcast.checkpoint._forward.model import BlockModel
+from lowcast.checkpoint._source import Source
 
 
-def load_models(checkpoints: Sequence[Checkpoint], device: str) -> list[BlockModel]:
+def load_models(
+    checkpoints: Sequence[Checkpoint], build: Callable[[Source], BlockModel]
+) -> list[BlockModel]:
     """The first is the source. Nothing is downloaded until all the others are known to match it."""
     original, *others = checkpoints
-    models = [BlockModel(each.source, device=device) for each in checkpoints]
+    models = [build(each.source) for each in checkpoints]
     expected = list(_outline(original, models[0]))
     for other, model in zip(others, models[1:], strict=True):
         for (what, found), (_, wanted) in zip(_outline(other, model), expected, strict=True):
@@ -22,8 +25,8 @@ def load_models(checkpoints: Sequence[Checkpoint], device: str) -> list[BlockMod
                 )
     for index, checkpoint in enumerate(checkpoints):
         if checkpoint.folder.remote:
-            checkpoint.download()
-            models[index] = BlockModel(checkpoint.source, device=device)
+            checkpoint.make_readable()
+            models[index] = build(checkpoint.source)
     return models
 
 

@@ -17,6 +17,8 @@ from lowcast.checkpoint._evaluation.report import EvaluatedModel, Evaluation
 from lowcast.checkpoint._explain import explained, needing_the_extra
 from lowcast.checkpoint._options import DEFAULT_LENGTH
 from lowcast.checkpoint._progress import OnBlock, OnProgress
+from lowcast.checkpoint._run.choice import open_runner
+from lowcast.checkpoint._run.runner import Runner
 from lowcast.checkpoint._streamed import Array
 
 DEFAULT_TOKENS = 16384
@@ -34,6 +36,7 @@ def evaluate(
     tokens: int = DEFAULT_TOKENS,
     length: int | None = None,
     device: str = "cpu",
+    ray: str | None = None,
     plot: AnyPath | None = None,
     on_block: OnBlock | None = None,
     on_progress: OnProgress | None = None,
@@ -50,6 +53,8 @@ def evaluate(
         revision: If ``src`` is a hub id, its branch, tag or commit.
         tokens: Only so many are used, from the start of the data.
         device: Where the models run.
+        ray: The address of a Ray cluster whose nodes each take a share of the text, or ``auto``
+            for the running one. It needs the extra ``lowcast[ray]``.
         plot: A .png, .svg or .pdf file in which to draw size against divergence, and the error
             after each block.
         on_block: Called with ``"measuring"``, the blocks that are done and their total.
@@ -66,14 +71,15 @@ def evaluate(
         from lowcast.checkpoint._data.find import find_data
 
         text = find_data(data, field, subset, split)
-    original = Checkpoint(os.fspath(src), revision)
-    others = [Checkpoint(os.fspath(name)) for name in names]
-    for other in others:
-        other.check_activations()
-    if plot is not None:
-        _spare_inputs(Path(plot), text.files, [original, *others])
-
     with ExitStack() as stack:
+        runner = stack.enter_context(open_runner(ray, str(device)))
+        original = Checkpoint(os.fspath(src), runner, revision)
+        others = [Checkpoint(os.fspath(name), runner) for name in names]
+        for other in others:
+            other.check_activations()
+        runner.check([each.source for each in (original, *others)])
+        if plot is not None:
+            _spare_inputs(Path(plot), text.files, [original, *others])
         render = None if plot is None else stack.enter_context(open_figure(os.fspath(plot)))
         with needing_the_extra("eval"), closing(text.documents()) as documents:
             first = next(documents)  # Before the slow imports.
@@ -90,7 +96,7 @@ def evaluate(
                 default_length=DEFAULT_LENGTH,
             )
         on_blocks = on_block and partial(on_block, "measuring")
-        measured = _measure(original, others, windows, device, on_blocks, on_progress)
+        measured = _measure(original, others, windows, runner, on_blocks, on_progress)
         evaluation = Evaluation(
             source=original.size(original.source),
             checkpoints=measured,
@@ -114,24 +120,34 @@ def _measure(
     original: Checkpoint,
     others: Sequence[Checkpoint],
     windows: Sequence[Array],
-    device: str,
+    runner: Runner,
     on_blocks: OnProgress | None,
     on_outputs: OnProgress | None,
 ) -> tuple[EvaluatedModel, ...]:
     from lowcast.checkpoint._evaluation.candidates import as_stored
     from lowcast.checkpoint._evaluation.measure import measure
     from lowcast.checkpoint._evaluation.models import cache_scales, layer_roundings, load_models
+    from lowcast.checkpoint._forward.model import BlockModel
     from lowcast.checkpoint._forward.windows import batches
 
-    source, *models = load_models([original, *others], device)
+    build = partial(BlockModel, device=runner.device or "cpu", runs_elsewhere=not runner.is_local)
+    source, *models = load_models([original, *others], build)
     for other in others:
         other.refuse_additions(original.source)
     roundings = list(map(layer_roundings, others, models))
     caches = list(map(cache_scales, others, models))
     candidates = list(map(as_stored, models, roundings, caches))
-    with explained(f"{original.source.name}: cannot run the models on the text"):
+    with (
+        runner.working([each.source for each in (original, *others)], None),
+        explained(f"{original.source.name}: cannot run the models on the text"),
+    ):
         qualities = measure(
-            source, candidates, batches(windows), on_progress=on_blocks, on_outputs=on_outputs
+            source,
+            candidates,
+            batches(windows),
+            runner,
+            on_progress=on_blocks,
+            on_outputs=on_outputs,
         )
     return tuple(
         EvaluatedModel(other.size(original.source), quality, len(rounded), len(cached))

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from lowcast.checkpoint._fitting.stages import Stage
 from lowcast.checkpoint._fitting.sums import Columns, row_norms
 from lowcast.checkpoint._forward.block import Block, BlockLayer, Watcher
 from lowcast.checkpoint._forward.stream import Stream
+from lowcast.checkpoint._worker import Worker
 
 # To trace the sensitivity of every batch would add a tenth to the time of a fit.
 _TRACED_STEP = 3
@@ -49,12 +50,19 @@ class Aims(Watcher):
         self._stages = {stage.first.name: stage for stage in stages if not stage.first.is_expert}
         self._batch = 0
 
-    def advance(self) -> None:
+    def advance(self, worker: Worker) -> None:
         def next_batch() -> None:
             self._batch += 1
 
         with self._watching_sums():
             self._block.advance(self._stream, self, next_batch)
+        self.sensitivity.merge(worker)
+        for stage, own in self.calibrators.items():
+            if parts := worker.gather(own, to=[0]):  # Only the leader chooses scales.
+                self.calibrators[stage] = reduce(lowcast.Calibrator.merge, parts)
+        for stage, columns in self.columns.items():
+            if not stage.first.is_expert:
+                columns.merge(worker)
 
     def product(self, layer: BlockLayer, x: Tensor) -> Tensor:
         if layer.name in self.sensitivity.outlets:
@@ -72,7 +80,8 @@ class Aims(Watcher):
             elif stage.sum_reader is None:
                 unbiased = output if layer.bias is None else output - layer.bias
                 self.rows.add(stage, self._batch, unbiased)
-        return output if self._batch % _TRACED_STEP else self.sensitivity.trace(layer, output)
+        is_traced = (self._stream.first + self._batch) % _TRACED_STEP == 0
+        return self.sensitivity.trace(layer, output) if is_traced else output
 
     @contextmanager
     def _watching_sums(self) -> Iterator[None]:

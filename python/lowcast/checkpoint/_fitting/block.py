@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import lowcast
+from lowcast._files.activation_scales import InputScales
 from lowcast.checkpoint._calibration.report import assess
 from lowcast.checkpoint._fitting.aims import Aims
 from lowcast.checkpoint._fitting.feeders import Feeder, find_feeders
@@ -29,6 +30,7 @@ from lowcast.checkpoint._methods.column_factors import gains_from_factors
 from lowcast.checkpoint._methods.nearest import round_rows
 from lowcast.checkpoint._methods.repacked import repack_rows
 from lowcast.checkpoint._streamed import FLOAT32, Array
+from lowcast.checkpoint._worker import Worker
 
 _SAMPLE_TOKENS = 32
 
@@ -45,11 +47,15 @@ def fit_block(
     exact: Stream,
     rounded: Stream,
     sample: Stream,
+    worker: Worker,
     *,
     with_offset: bool,
     rescale: bool,
 ) -> FittedBlock:
-    """Moves the streams on: the float model's, the quantized one's, and that of `sample_of`."""
+    """Moves the streams on: the float model's, the quantized one's, and that of `sample_of`.
+
+    The first two hold this worker's share of the text. Only the leader's result is complete.
+    """
     probe = Probe(block, sample)
     stages = find_stages(probe, layers)
     schemes = {stage: layers[stage.first.name].scheme for stage in stages}
@@ -58,6 +64,7 @@ def fit_block(
     feeders = find_feeders(probe, stages, layers, gainers if rescale else ())
     sized = [stage for stage in stages if stage in feeders or schemes[stage].activations == "local"]
     counted = [stage for stage in stages if schemes[stage].activations == "static"]
+    _refuse_disagreement(worker, [(x.first.name, x.aims_at_outputs, x in feeders) for x in stages])
     block.advance(sample, Watcher())
 
     ours = Passes(block, rounded)
@@ -67,17 +74,22 @@ def fit_block(
         if any(stage.first.is_expert for stage in stages):
             floats = Passes(block, stack.enter_context(closing(exact.copy())))
         aims = Aims(block, stages, counted, sized, exact)
-        aims.advance()
-        fit = _Fit(layers, scales, aims, Gatherer(aims, floats, ours), with_offset)
+        aims.advance(worker)
+        fit = _Fit(layers, scales, aims, Gatherer(aims, floats, ours, worker), with_offset)
         for stage in stages:
             fit.add(stage, feeders.get(stage))
     ours.advance()
     unreached = {
         name: _plainly(block.layers[name], scales.settled(name), 0)
         for name in layers
-        if name not in fit.layers
+        if worker.leads and name not in fit.layers
     }
     return FittedBlock(fit.layers | unreached, fit.vectors)
+
+
+def _refuse_disagreement(worker: Worker, structure: object) -> None:
+    if any(other != structure for other in worker.gather(structure)):
+        raise ValueError("the workers run the model differently; give them one kind of device")
 
 
 class _Fit:
@@ -96,18 +108,11 @@ class _Fit:
         self._aims = aims
         self._gatherer = gatherer
         self._ours = gatherer.ours
+        self._worker = gatherer.worker
         self._with_offset = with_offset
 
     def add(self, stage: Stage, feeder: Feeder | None) -> None:
-        calibrator = self._aims.calibrators.get(stage)
-        scales = None if calibrator is None else assess(stage.first.name, calibrator).scales
-        factors = np.ones(stage.first.shape[1], FLOAT32)
-        if feeder:
-            sizes = self._aims.columns[stage].sizes()
-            factors, vectors = rescale_stage(
-                self._ours.block, stage, feeder, sizes, self._planned, self.layers
-            )
-            self.vectors |= vectors
+        scales, factors = self._worker.once(partial(self._scales_and_factors, stage, feeder))
         self._gatherer.begin(stage)
         scheme, overall = self._planned[stage.first.name].scheme, None
         if scheme.activations == "local":
@@ -119,16 +124,35 @@ class _Fit:
             divisors = torch.from_numpy(factors).to(stage.first.device)
             rounding = partial(_round_divided, rounding, divisors)
         self._ours.roundings |= {layer.name: rounding for layer in stage.layers}
-        for sums in self._gatherer.sums(stage):
-            for layer, fitted in zip(sums.layers, self._solve(sums, factors), strict=True):
-                self.layers[layer.name] = replace(
-                    fitted,
-                    input_scales=scales,
-                    is_rescaled=feeder is not None,
-                    input_global_scale=overall,
-                )
-                self._ours.codes[layer.name] = fitted.quantized, factors
+        own = {
+            layer.name: fitted
+            for sums in self._gatherer.sums(stage)
+            for layer, fitted in zip(sums.layers, self._solve(sums, factors), strict=True)
+        }
+        solved = {name: each for part in self._worker.gather(own) for name, each in part.items()}
+        for layer in stage.layers:
+            self.layers[layer.name] = replace(
+                solved[layer.name],
+                input_scales=scales,
+                is_rescaled=feeder is not None,
+                input_global_scale=overall,
+            )
+            self._ours.codes[layer.name] = solved[layer.name].quantized, factors
         self._gatherer.finish(stage)
+
+    def _scales_and_factors(
+        self, stage: Stage, feeder: Feeder | None
+    ) -> tuple[InputScales | None, Array]:
+        calibrator = self._aims.calibrators.get(stage)
+        scales = None if calibrator is None else assess(stage.first.name, calibrator).scales
+        if not feeder:
+            return scales, np.ones(stage.first.shape[1], FLOAT32)
+        sizes = self._aims.columns[stage].sizes()
+        factors, vectors = rescale_stage(
+            self._ours.block, stage, feeder, sizes, self._planned, self.layers
+        )
+        self.vectors |= vectors
+        return scales, factors
 
     def _input_global_scale(self, stage: Stage, factors: Array) -> float:
         """A layer's experts share one, since the few tokens of each would tell too little."""

@@ -1,19 +1,28 @@
 """Runs the quantized stream up to a stage, and sums its inputs against the float model's aims."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
 
 from lowcast.checkpoint._fitting.aims import Aims
+from lowcast.checkpoint._fitting.merging import choose_solvers
 from lowcast.checkpoint._fitting.notes import Notes
 from lowcast.checkpoint._fitting.passes import Passes
 from lowcast.checkpoint._fitting.stages import LayerSet, Stage
 from lowcast.checkpoint._fitting.sums import Sums, capped
+from lowcast.checkpoint._streamed import Array
+from lowcast.checkpoint._worker import Worker
+
+# For each batch, an expert's inputs in the quantized model and in the float one.
+_Rows = Iterable[tuple[Array, Array]]
 
 
 class Gatherer:
     """Only a block with routed experts needs `floats`, the float model's passes."""
 
-    def __init__(self, aims: Aims, floats: Passes | None, ours: Passes) -> None:
+    def __init__(self, aims: Aims, floats: Passes | None, ours: Passes, worker: Worker) -> None:
         self.ours = ours
+        self.worker = worker
         self._aims = aims
         self._floats = floats
         self._batches = range(len(ours.stream))
@@ -24,20 +33,19 @@ class Gatherer:
         self.ours.release()
         if stage.first.is_expert:
             self._note_experts(stage)
+            if stage in self._aims.columns:
+                self._aims.columns[stage].merge(self.worker)
 
     def sums(self, stage: Stage) -> Iterator[Sums]:
-        """Those of each of the stage's sets, of which only one need be in memory."""
-        for layers in stage.sets:
-            sums = self._of_expert(layers) if stage.first.is_expert else self._of_dense(stage)
-            self.ours.release()
-            yield sums
+        """Over all workers' tokens, for the layers that this one solves, a set at a time."""
+        return self._of_experts(stage.sets) if stage.first.is_expert else self._of_dense(stage)
 
     def finish(self, stage: Stage) -> None:
         """The stage's layers are quantized now."""
         if stage.branch:
             self.ours.finish_branch(stage, stage.branch, self._inputs)
 
-    def _of_dense(self, stage: Stage) -> Sums:
+    def _of_dense(self, stage: Stage) -> Iterator[Sums]:
         sums = Sums(stage.sets[0], aims_at_outputs=stage.aims_at_outputs)
         for batch in self._batches:
             seen = self.ours.watch(batch, stage)
@@ -49,7 +57,10 @@ class Gatherer:
                 self._inputs.add(stage, batch, z)
             aim = aim.to(z) if seen.residual is None else aim.to(z).sub_(seen.residual)
             sums.add(z, aim, capped(z) if weights is None else weights.to(z))
-        return sums
+        self.ours.release()
+        sums.merge(self.worker, choose_solvers(stage.layers, self.worker.count))
+        if sums.layers:
+            yield sums
 
     def _note_experts(self, stage: Stage) -> None:
         assert self._floats is not None
@@ -65,11 +76,32 @@ class Gatherer:
                     if stage in self._aims.columns:
                         self._aims.columns[stage].add(z)
 
-    def _of_expert(self, layers: LayerSet) -> Sums:
-        sums, device = Sums(layers, aims_at_outputs=False), layers[0].device
+    def _of_experts(self, sets: Sequence[LayerSet]) -> Iterator[Sums]:
+        """An expert's few tokens are far fewer numbers than its sums, so it is they that travel."""
+        count, rank = self.worker.count, self.worker.rank
+        for first in range(0, len(sets), count):
+            turn = sets[first : first + count]
+            parts: list[_Rows] = [()] * count
+            for solver, layers in enumerate(turn):
+                rows = self._rows_of(layers)
+                parts[solver] = rows if solver == rank else list(rows)
+            parts = self.worker.exchange(parts)
+            if rank < len(turn):
+                sums = self._of_expert(turn[rank], (pair for part in parts for pair in part))
+                del parts
+                self.ours.release()
+                yield sums
+
+    def _rows_of(self, layers: LayerSet) -> _Rows:
         for batch in self._batches:
             z, x = self._inputs.take(layers, batch), self._aims.rows.take(layers, batch)
             if z is not None and x is not None:
-                z = self.ours.roundings[layers[0].name](z.to(device))
-                sums.add(z, x.to(device), capped(z))
+                yield z.numpy(), x.numpy()
+
+    def _of_expert(self, layers: LayerSet, rows: _Rows) -> Sums:
+        sums = Sums(layers, aims_at_outputs=False)
+        for pair in rows:
+            z, x = (torch.tensor(each, device=layers[0].device) for each in pair)
+            z = self.ours.roundings[layers[0].name](z)
+            sums.add(z, x, capped(z))
         return sums

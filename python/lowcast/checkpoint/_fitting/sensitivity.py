@@ -9,11 +9,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from lowcast.checkpoint._fitting.merging import add_up, choose_solvers
 from lowcast.checkpoint._fitting.notes import as_rows
 from lowcast.checkpoint._fitting.stages import Stage
 from lowcast.checkpoint._fitting.sums import Gram, row_norms
 from lowcast.checkpoint._forward.block import BlockLayer
 from lowcast.checkpoint._streamed import Array
+from lowcast.checkpoint._worker import Worker
 
 # The covariance of a layer with more outputs would cost more than all else of its block.
 MOST_COUPLED_ROWS = 8192
@@ -67,10 +69,25 @@ class Sensitivity:
             if all(layer.name in gradients for layer in stage.layers)
         }
 
+    def merge(self, worker: Worker) -> None:
+        """Each layer's coupling goes whole to the worker that solves it."""
+        found = set[str]().union(*worker.gather(set(self._couplings)))
+        for stage in self._stages:
+            solvers = choose_solvers(stage.layers, worker.count)
+            for layer in (each for each in stage.layers if each.name in found):
+                add_up(worker, self._coupling(layer).bands(), [solvers[layer.name]])
+                if solvers[layer.name] != worker.rank:
+                    del self._couplings[layer.name]
+
     def take_coupling(self, layer: BlockLayer) -> Array | None:
         """The sum over tokens of the outer product of the layer's gradient."""
         coupling = self._couplings.pop(layer.name, None)
         return None if coupling is None else coupling.total().cpu().numpy()
+
+    def _coupling(self, layer: BlockLayer) -> Gram:
+        if layer.name not in self._couplings:
+            self._couplings[layer.name] = Gram(layer.shape[0], layer.device)
+        return self._couplings[layer.name]
 
     def _signs_through(self, outlet: BlockLayer, tokens: int) -> Tensor:
         """Every batch gets the same, which saves a product."""
@@ -84,10 +101,8 @@ class Sensitivity:
         """What each token would lose by errors in proportion to the layer's weights."""
         norms = row_norms(gradient)
         if layer.shape[0] <= MOST_COUPLED_ROWS:
-            if layer.name not in self._couplings:
-                self._couplings[layer.name] = Gram(layer.shape[0], gradient.device)
             # A few tokens would decide everything, and they are not those of other text.
-            self._couplings[layer.name].add(gradient * norms.rsqrt())
+            self._coupling(layer).add(gradient * norms.rsqrt())
         if layer.name not in self._sizes:
             self._sizes[layer.name] = layer.weight.square().mean()
         return norms.square() * self._sizes[layer.name]

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from lowcast._arrays import Array
+from lowcast.checkpoint._fitting.merging import Solvers, add_up
 from lowcast.checkpoint._forward.block import BlockLayer
 from lowcast.checkpoint._methods.column_factors import InputSizes
+from lowcast.checkpoint._worker import Worker
 
 _LEAST_BAND, _MOST_BANDS = 192, 16
 # No token's input counts as if it were more than this many times as long as the median one.
@@ -38,6 +40,12 @@ class Columns:
         rows = rows[::_ENERGY_STEP]
         self._energy = self._energy + (capped(rows).square().T @ rows.square())[0].cpu()
 
+    def merge(self, worker: Worker) -> None:
+        """With those of the others in the team."""
+        (self._energy, self._peak), *others = worker.gather((self._energy, self._peak))
+        for energy, peak in others:
+            self._energy, self._peak = self._energy + energy, self._peak.maximum(peak)
+
     def sizes(self) -> InputSizes:
         return InputSizes(self._energy.numpy(), self._peak.numpy())
 
@@ -53,6 +61,11 @@ class Gram:
         for start in range(0, len(self._sum), self._band):
             stop = start + self._band
             self._sum[start:stop, start:].addmm_(x[:, start:stop].T, x[:, start:])
+
+    def bands(self) -> list[Tensor]:
+        """Views of all that has been summed."""
+        starts = range(0, len(self._sum), self._band)
+        return [self._sum[start : start + self._band, start:] for start in starts]
 
     def total(self) -> Tensor:
         for start in range(0, len(self._sum), self._band):
@@ -83,6 +96,12 @@ class Sums:
         self._hessian.add(weighted)
         left = aim * weights if self._aims_at_outputs else (aim - z).mul_(weights)
         self._cross.addmm_(left.T, weighted)
+
+    def merge(self, worker: Worker, solvers: Solvers) -> None:
+        """With those of the others in the team. Only the layers that it solves are left."""
+        self.tokens = sum(worker.gather(self.tokens))
+        add_up(worker, [*self._hessian.bands(), self._cross], set(solvers.values()))
+        self.layers = [layer for layer in self.layers if solvers[layer.name] == worker.rank]
 
     def take_totals(self) -> tuple[Array, list[Array]]:
         """H, and each layer's MᵀZ. The sums are gone afterwards."""

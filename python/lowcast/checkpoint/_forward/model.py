@@ -1,9 +1,10 @@
 """A model that is run one block at a time, on weights that stay in its files."""
 
+import copy
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ import torch
 from torch import nn
 
 from lowcast._arrays import Array
-from lowcast._files.model_folder import CONFIG_FILE
 from lowcast.checkpoint._explain import explained
 from lowcast.checkpoint._forward import architecture, caches, gradients, outputs
 from lowcast.checkpoint._forward.block import Block
@@ -29,12 +29,14 @@ class NotByBlocksError(ValueError):
     """The model's code cannot be run a block at a time."""
 
 
-def lazy_model(source: Source, device: str, dtype: torch.dtype) -> tuple[Any, Weights]:
+def lazy_model(
+    source: Source, device: str, dtype: torch.dtype, config: Any = None
+) -> tuple[Any, Weights]:
     """The model as transformers builds it, and the owner of its weights."""
     with explained(f"{source.name}: cannot use the device {device!r}"):
         place = torch.zeros(1, device=device)
         place.cpu()
-    config = architecture.read_config(source.name, source.fetch(CONFIG_FILE).parent)
+    config = config or _read_config(source)
     with explained(f"{source.name}: cannot build the model"):
         model = architecture.build(config, dtype)
         # Many encoders are published without the pooler, on which no hidden state depends.
@@ -43,8 +45,16 @@ def lazy_model(source: Source, device: str, dtype: torch.dtype) -> tuple[Any, We
         return model, Weights(model, source, place.device)
 
 
+def _read_config(source: Source) -> Any:
+    return architecture.read_config(source.name, source.config_file.parent)
+
+
 class BlockModel:
     """It is made from the configuration and the files' headers, and reads no weight for that.
+
+    Args:
+        runs_elsewhere: Only its pickled copies use the device, which this machine may lack.
+        config: transformers' own, for a machine that lacks its file.
 
     Attributes:
         hidden_size: The width of the state that the blocks pass on.
@@ -52,10 +62,22 @@ class BlockModel:
     """
 
     def __init__(
-        self, source: Source, *, device: str = "cpu", dtype: torch.dtype = torch.float32
+        self,
+        source: Source,
+        *,
+        device: str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        runs_elsewhere: bool = False,
+        config: Any = None,
     ) -> None:
-        self._name = source.name
-        self._model, self._weights = lazy_model(source, device, dtype)
+        config = config or _read_config(source)
+        self._name, self._remote = source.name, source.remote
+        self._again = partial(
+            BlockModel, source, device=device, dtype=dtype, config=copy.deepcopy(config)
+        )
+        self._shows_caches = False
+        place = "cpu" if runs_elsewhere else device
+        self._model, self._weights = lazy_model(source, place, dtype, config)
         self._route = self._checked_route(source.name)
         self._replayer = Replayer(self._model, self._weights, self._route)
         self._layers = [self._layers_of(name) for name in self._route.blocks]
@@ -64,6 +86,9 @@ class BlockModel:
         self.shared_layers = frozenset(name for name, count in uses.items() if count > 1)
         if self._route.head:
             self._route.head.is_head = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _built_again, (self._again, self._shows_caches)
 
     @property
     def block_count(self) -> int:
@@ -95,6 +120,7 @@ class BlockModel:
 
     def watch_caches(self) -> dict[str, str]:
         """Turns `Watcher.cache` on. For each attention, it gives the one whose cache that reads."""
+        self._shows_caches = True
         with explained(f"{self._name}: cannot quantize its KV cache"):
             return caches.watch_caches(self._model, self._weights)
 
@@ -115,21 +141,25 @@ class BlockModel:
             gradients.send_back(run, self._model, has_head, store, generator, on_gradients)
 
     def start(
-        self, batches: Sequence[Array], store: Store, watcher: Watcher | None = None
+        self, batches: Sequence[Array], store: Store, watcher: Watcher | None = None, first: int = 0
     ) -> Stream:
         """The stream before the first block. The watcher sees the layers that lead up to it."""
-        stream = Stream(batches, store, self._model.device)
+        self._keep_shards(0)
+        stream = Stream(batches, store, self._model.device, first)
         for batch in range(len(batches)):
             self._replayer.lead_up(stream, batch, 0, watcher or Watcher())
         return stream
 
-    def restore(self, batches: Sequence[Array], store: Store, folder: Path) -> Stream:
-        stream = Stream(batches, store, self._model.device)
+    def restore(
+        self, batches: Sequence[Array], store: Store, folder: Path, first: int = 0
+    ) -> Stream:
+        stream = Stream(batches, store, self._model.device, first)
         stream.load(folder)
         return stream
 
     @contextmanager
     def block(self, index: int) -> Iterator[Block]:
+        self._keep_shards(index)
         module = self._model.get_submodule(self._route.blocks[index])
         try:
             yield Block(index, module, self._layers[index], self._weights, self._replayer)
@@ -151,6 +181,23 @@ class BlockModel:
             yield from outputs.logits(run, head, targets, watcher or Watcher())
         else:
             yield outputs.hidden_states(run, self._model, watcher or Watcher())
+
+    def _keep_shards(self, index: int) -> None:
+        """Of a model on the hub: those that this block needs, and meanwhile the next one's."""
+        if self._remote:
+            layers = (x for own in self._layers[index : index + 2] for x in own.values())
+            self._remote.keep([*self._outer_shards, *(layer.stored.path for layer in layers)])
+
+    @cached_property
+    def _outer_shards(self) -> list[Path]:
+        """Those of the embeddings and the head, which the way to any block may read."""
+        blocks, entries = (
+            tuple(f"{x}." for x in self._route.blocks),
+            self._weights.inventory.entries,
+        )
+        used = (self._route.read | self._weights.multiplied) & entries.keys()
+        origins = (entries[name].origin for name in sorted(used) if not name.startswith(blocks))
+        return [x.path for each in origins if each for x in each.parts if len(x.shape) > 1]
 
     def _checked_route(self, name: str) -> Route:
         inventory = self._weights.inventory
@@ -180,3 +227,10 @@ class BlockModel:
             if key in self._weights.inventory.entries and key not in bypassed
             for layer in self._weights.layers_in(key)
         }
+
+
+def _built_again(build: Callable[[], BlockModel], shows_caches: bool) -> BlockModel:
+    model = build()
+    if shows_caches:
+        model.watch_caches()
+    return model

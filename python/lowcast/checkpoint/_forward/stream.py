@@ -17,7 +17,6 @@ from lowcast.checkpoint._forward.store import Store, bytes_of
 # The slot of the next block's arguments. Slot `i` has the result of block `i`.
 NEXT = -1
 
-_FILE = "stream.safetensors"
 _BYTE = safetensors.DTYPES["U8"]
 
 
@@ -26,12 +25,16 @@ class Stream:
 
     Attributes:
         batches: The tokens, as `[B, T]` arrays.
+        first: The number of the first of them in the whole text, of which they may be a share.
         position: The number of the block before which it stands.
         store: Where its tensors are.
     """
 
-    def __init__(self, batches: Sequence[Array], store: Store, device: torch.device) -> None:
+    def __init__(
+        self, batches: Sequence[Array], store: Store, device: torch.device, first: int = 0
+    ) -> None:
         self.batches = batches
+        self.first = first
         self.position = 0
         self.store = store
         self._device = device
@@ -51,7 +54,7 @@ class Stream:
         return self.store.get(self._key(batch, slot, first)).to(self._device)
 
     def copy(self) -> "Stream":
-        other = Stream(self.batches, self.store, self._device)
+        other = Stream(self.batches, self.store, self._device, self.first)
         other.position = self.position
         for batch, held in enumerate(self._held):
             other._outlines[batch] = dict(self._outlines[batch])
@@ -85,7 +88,7 @@ class Stream:
             self._held[batch].remove(slot)
 
     def save(self, folder: Path) -> None:
-        """Writes one file, which takes the place of an earlier one only once it is whole."""
+        """Adds one file to the folder, in which the other shares of the text have theirs."""
         specs = {
             f"{batch}.{slot}.{number}": safetensors.Spec(_BYTE, (math.prod(shape) * kind.itemsize,))
             for batch, held in enumerate(self._held)
@@ -99,27 +102,39 @@ class Stream:
         ]
         shapes = [batch.shape for batch in self.batches]
         state = [self.position, shapes, list(numbers), slots, list(map(sorted, self._held))]
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
+        path = folder / f"{self.first}-{self.first + len(self)}.safetensors"
         metadata = {"state": json.dumps(state, separators=(",", ":"))}
-        with safetensors.write_in_pieces(Path(folder, _FILE), specs, metadata) as writer:
+        with safetensors.write_in_pieces(path, specs, metadata) as writer:
             for name in specs:
                 tensor = self.store.get(self._key(*map(int, name.split("."))))
                 writer.write(name, 0, bytes_of(tensor))
 
     def load(self, folder: Path) -> None:
-        """Takes on the state that was saved from a stream of the same batches."""
-        header = safetensors.read_header(path := Path(folder, _FILE))
-        self.position, shapes, outlines, slots, held = json.loads(header.metadata["state"])
-        if shapes != [list(batch.shape) for batch in self.batches]:
-            raise ValueError(f"{path}: these are the activations of another text")
-        self._outlines = [{slot: outlines[number] for slot, number in each} for each in slots]
-        self._held = list(map(set, held))
-        for name, stored in header.tensors.items():
-            batch, slot, number = map(int, name.split("."))
-            dtype, shape = nested.specs_of(self._outlines[batch][slot])[number]
-            tensor = torch.empty(shape, dtype=dtype)
-            bytes_of(tensor)[:] = stored.read()
-            self.store.put(self._key(batch, slot, number), tensor)
+        """Takes on the saved state of its batches, however the text was shared out then."""
+        shapes: list[object] = [None] * len(self)
+        for path in folder.glob("*.safetensors"):
+            header, offset = (
+                safetensors.read_header(path),
+                int(path.name.split("-")[0]) - self.first,
+            )
+            self.position, sizes, outlines, slots, held = json.loads(header.metadata["state"])
+            for batch, (size, own, kept) in enumerate(zip(sizes, slots, held, strict=True), offset):
+                if batch in range(len(self)):
+                    shapes[batch], self._held[batch] = tuple(size), set(kept)
+                    self._outlines[batch] = {slot: outlines[number] for slot, number in own}
+            for name, stored in header.tensors.items():
+                batch, slot, number = map(int, name.split("."))
+                if batch + offset in range(len(self)):
+                    self._load_tensor(stored, batch + offset, slot, number)
+        if shapes != [batch.shape for batch in self.batches]:
+            raise ValueError(f"{folder}: these are the activations of another text")
+
+    def _load_tensor(self, stored: safetensors.Tensor, batch: int, slot: int, number: int) -> None:
+        dtype, shape = nested.specs_of(self._outlines[batch][slot])[number]
+        tensor = torch.empty(shape, dtype=dtype)
+        bytes_of(tensor)[:] = stored.read()
+        self.store.put(self._key(batch, slot, number), tensor)
 
     def _keys(self, batch: int, slot: int) -> list[tuple[object, ...]]:
         count = len(nested.specs_of(self._outlines[batch][slot]))

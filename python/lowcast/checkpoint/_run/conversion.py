@@ -20,13 +20,15 @@ from lowcast._ops.sqnr import sqnr_db
 from lowcast.checkpoint._formats import SHARD_STEMS
 from lowcast.checkpoint._local_paths import keys_with_local_paths
 from lowcast.checkpoint._plan import Plan
-from lowcast.checkpoint._progress import OnProgress, start_progress
+from lowcast.checkpoint._progress import OnProgress
 from lowcast.checkpoint._publish import permissions
 from lowcast.checkpoint._publish.copies import CARD_FILE, Copies, choose_copies
 from lowcast.checkpoint._report import Report
+from lowcast.checkpoint._run.choice import open_runner
 from lowcast.checkpoint._run.destination import Destination
-from lowcast.checkpoint._run.measuring import GlobalScales
-from lowcast.checkpoint._run.stream import Errors, write_shard
+from lowcast.checkpoint._run.runner import Runner
+from lowcast.checkpoint._run.shards import write_shards
+from lowcast.checkpoint._run.stream import Errors
 from lowcast.checkpoint._source import Source, read_source
 
 OnPlan = Callable[[Report], object]
@@ -37,7 +39,7 @@ _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class Fitter(Protocol):
     """Chooses the codes from data, before any shard is written."""
 
-    def prepare(self, plan: Plan, folder: ModelFolder) -> Report:
+    def prepare(self, plan: Plan, folder: ModelFolder, runner: Runner) -> Report:
         """Reads the data, refuses all that it can without the weights, and gives the plan."""
 
     def fit(self, plan: Plan, source_identity: object) -> tuple[Plan, str]:
@@ -48,11 +50,11 @@ class Fitter(Protocol):
 class _Work:
     plan: Plan
     copies: Copies
-    weight_files: Sequence[str]
+    model: ModelFiles
 
     @property
     def source_identity(self) -> tuple[object, ...]:
-        stamps = [(file, self.copies.folder.stamp(file)) for file in self.weight_files]
+        stamps = [(file, self.copies.folder.identity(file)) for file in self.model.weight_files]
         return lowcast.__version__, self.plan.source.settings_digest, stamps
 
 
@@ -72,48 +74,70 @@ class Conversion:
     # For what the headers cannot tell. It is called once the tensors can be read.
     check_weights: Callable[[Source], object] = lambda source: None
     fitter: Fitter | None = None
+    # Where the fitter runs the model.
+    device: str | None = None
+    # The address of the cluster that does the work, if this process is not to.
+    ray: str | None = None
 
     def run(self, dry_run: bool, on_plan: OnPlan | None, on_progress: OnProgress | None) -> Report:
         lowcast.active_target(), lowcast.get_num_threads()  # A bad variable fails here, early.
         folders = [Path(self.src)] if self.src and Path(self.src).exists() else []
         self.destination.check([*folders, *self.inputs])
-        work = self._plan(
-            open_model(self.src, revision=self.revision, download=False, stems=SHARD_STEMS)
-        )
+        with open_runner(self.ray, self.device) as runner:
+            src = runner.as_seen_by_workers(self.src)
+            work = self._plan(
+                open_model(src, revision=self.revision, download=False, stems=SHARD_STEMS)
+            )
+            planned = self._prepare(work, runner, dry_run)
+            if on_plan:
+                on_plan(planned)
+            if dry_run:
+                return planned
+            if remote := work.model.remote:
+                model, was_fitting = work.model, self._fitter_for(work) is not None
+                work.copies.fetch(quantized_source=work.plan.source.quantization is not None)
+                folder = work.copies.folder
+                del work, planned  # Two plans of a large model would double the memory.
+                if runner.downloads_first(remote):
+                    del model
+                    model = read_folder(folder, stems=SHARD_STEMS)
+                work = self._plan(replace(model, is_readable=True))
+                if not was_fitting and (fitter := self._fitter_for(work)):
+                    fitter.prepare(work.plan, folder, runner)  # The headers promised too much.
+            return self._carry_out(work, runner, on_progress)
+
+    def _prepare(self, work: _Work, runner: Runner, dry_run: bool) -> Report:
+        """Refuses all that it can without the weights, and gives the plan."""
         folder, copies = work.copies.folder, work.copies
         self.destination.check_contents(copies.copied)
-        is_quantized = work.plan.source.quantization is not None
         if not folder.remote:
-            copies.fetch(quantized_source=is_quantized)
+            copies.fetch(quantized_source=work.plan.source.quantization is not None)
         fitter = self._fitter_for(work)
         if not (fitter or dry_run):
             self.destination.refuse_other_fit(None)
-        planned = fitter.prepare(work.plan, folder) if fitter else work.plan.report
-        if on_plan:
-            on_plan(planned)
-        if dry_run:
-            return planned
-        if folder.remote:
-            del work, planned  # Two plans of a large model would double the memory.
-            copies.fetch(quantized_source=is_quantized)
-            work = self._plan(read_folder(folder, stems=SHARD_STEMS))
-            if not fitter and (fitter := self._fitter_for(work)):  # The headers promised too much.
-                fitter.prepare(work.plan, folder)
-        self.destination.check([folder.fetch(CONFIG_FILE).parent, *folder.fetched.values()])
-        self.check_weights(work.plan.source)
+        runner.check([work.plan.source])
+        planned = fitter.prepare(work.plan, folder, runner) if fitter else work.plan.report
+        return replace(planned, cluster=runner.cluster())
 
+    def _carry_out(self, work: _Work, runner: Runner, on_progress: OnProgress | None) -> Report:
+        folder, destination = work.copies.folder, self.destination
+        destination.check([folder.fetch(CONFIG_FILE).parent, *folder.fetched.values()])
+        self.check_weights(work.plan.source)
         start = time.perf_counter()
-        with self.destination.open():
+        with destination.open():
             try:
-                work, fit_identity = self._fit(work)
-                errors, resumed = self._write(work, fit_identity, on_progress)
+                with runner.working([work.plan.source], destination.scratch):
+                    work, fit_identity = self._fit(work)
+                    errors, resumed = self._write(work, fit_identity, runner, on_progress)
             except OSError as error:
                 if error.errno not in _OUT_OF_SPACE:
                     raise
                 advice = f"{error.strerror}. Make room, and run the same command to go on"
-                raise OSError(error.errno, advice, str(self.destination.work_folder)) from error
-            self.destination.publish()
-        report = replace(work.plan.report, written=True, resumed_shards=resumed)
+                raise OSError(error.errno, advice, str(destination.work_folder)) from error
+            destination.publish()
+        report = replace(
+            work.plan.report, written=True, resumed_shards=resumed, cluster=runner.cluster()
+        )
         return replace(_with_errors(report, errors), seconds=time.perf_counter() - start)
 
     def _plan(self, model: ModelFiles) -> _Work:
@@ -122,7 +146,7 @@ class Conversion:
         assert folder is not None
         quantizing = self.command[0] == "quantize"
         copies = choose_copies(folder, model.weight_files, self.copy, quantizing=quantizing)
-        return _Work(_with_files(self.make_plan(source), copies), copies, model.weight_files)
+        return _Work(_with_files(self.make_plan(source), copies), copies, model)
 
     def _fitter_for(self, work: _Work) -> Fitter | None:
         return self.fitter if work.plan.uses_data else None
@@ -135,7 +159,7 @@ class Conversion:
         return replace(work, plan=_with_files(plan, work.copies)), identity
 
     def _write(
-        self, work: _Work, fit_identity: str, on_progress: OnProgress | None
+        self, work: _Work, fit_identity: str, runner: Runner, on_progress: OnProgress | None
     ) -> tuple[Errors, int]:
         plan, output = work.plan, self.destination.output
         state = (self.settings, work.source_identity, fit_identity)
@@ -144,7 +168,9 @@ class Conversion:
         # First, since a file that cannot be read should not cost the wait for the shards.
         work.copies.write(output)
         with self._refusing_changes(work):
-            errors = self._write_shards(plan, fingerprint, finished, on_progress)
+            errors = write_shards(
+                plan, self.destination, fingerprint, finished, runner, on_progress
+            )
             self._write_card(work)
         for name, document in plan.documents.items():
             with atomic_write(output / name) as file:
@@ -154,31 +180,6 @@ class Conversion:
                 text.detach()
         _restrict_permissions(work, output)
         return errors, len(finished)
-
-    def _write_shards(
-        self,
-        plan: Plan,
-        fingerprint: str,
-        finished: dict[str, Errors],
-        on_progress: OnProgress | None,
-    ) -> Errors:
-        sizes = {
-            shard: sum(job.tensor.stored_bytes for job in jobs)
-            for shard, jobs in plan.shards.items()
-        }
-        done = sum(sizes[shard] for shard in finished)
-        advance = start_progress(on_progress, sum(sizes.values()), done)
-        errors: Errors = {}
-        global_scales = GlobalScales(plan.jobs())
-        for shard, jobs in plan.shards.items():
-            if shard in finished:
-                errors |= finished[shard]
-            else:
-                ready = global_scales.settle(jobs)
-                of_shard = write_shard(self.destination.output / shard, ready, advance)
-                self.destination.record(shard, fingerprint, of_shard)
-                errors |= of_shard
-        return errors
 
     def _write_card(self, work: _Work) -> None:
         # After the shards, so that these libraries' memory does not add to that of the work.
@@ -202,7 +203,7 @@ class Conversion:
 
     def _refuse_changes(self, work: _Work) -> None:
         if changed := work.copies.folder.changed_files():
-            if not {*work.weight_files, CONFIG_FILE}.isdisjoint(changed):
+            if not {*work.model.weight_files, CONFIG_FILE}.isdisjoint(changed):
                 self.destination.discard()  # No finished shard is of use.
             raise ValueError(
                 f"{self.src}: the source changed while it was read ({changed[0]}); "
@@ -230,7 +231,8 @@ def _restrict_permissions(work: _Work, output: Path) -> None:
     """A copy follows its original, and so does a folder. A new file follows what it tells of."""
     folder, copies = work.copies.folder, work.copies
     config = folder.fetch(CONFIG_FILE)
-    weights = [folder.fetch(file).stat() for file in work.weight_files]
+    files = [CONFIG_FILE] if work.model.remote else work.model.weight_files
+    weights = [folder.fetch(file).stat() for file in files]
     originals = dict.fromkeys(work.plan.shards, weights)
     originals |= {name: [config.stat()] for name in work.plan.documents}
     originals[CARD_FILE] = [config.stat(), folder.fetch(copies.card or CONFIG_FILE).stat()]

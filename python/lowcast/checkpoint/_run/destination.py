@@ -1,12 +1,13 @@
 """The output folder, which appears whole, and what is kept so that a run can be taken up again.
 
 Beside DST, `DST.lowcast-partial` holds the `output` so far, a record of each finished shard, the
-state of a `fitting` to data, and, for an instant, the `replaced` DST.
+state of a `fitting` to data, a run's `scratch` files, and, for an instant, the `replaced` DST.
 """
 
 import json
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ _SUFFIX = ".lowcast-partial"
 _RECORD_VERSION = 1
 _LOCK = "lock"
 _WORK_ENTRY = re.compile(
-    rf"{_LOCK}|output|fitting|replaced|.+\.safetensors\.json|\.lowcast-\w+\.tmp"
+    rf"{_LOCK}|output|fitting|scratch|replaced|.+\.safetensors\.json|\.lowcast-\w+\.tmp"
 )
 _WEIGHTS = re.compile(r"[^/]+\.(safetensors|bin)")
 
@@ -40,6 +41,8 @@ class Destination:
         self.work_folder = Path(f"{self._path}{_SUFFIX}")
         self.output = self.work_folder / "output"
         self.fitting = self.work_folder / "fitting"
+        # Each run has its own, so that no worker of an earlier one can leave a shard in it.
+        self.scratch = self.work_folder / "scratch" / secrets.token_hex(8)
         self._replaced = self.work_folder / "replaced"
         self._copied: frozenset[str] = frozenset()
 
@@ -123,10 +126,13 @@ class Destination:
             if self._replaced.exists() and self.output.exists() and not self._path.exists():
                 self._replaced.rename(self._path)  # That run was killed between its two renames.
             remove(self._replaced)
+            remove(self.scratch.parent)
             self.output.mkdir(exist_ok=True)
+            self.scratch.mkdir(parents=True)
             try:
                 yield
             except BaseException:
+                shutil.rmtree(self.scratch.parent, ignore_errors=True)
                 if not (self._replaced.exists() or self._has_results()):
                     self.discard()
                 raise
@@ -140,7 +146,15 @@ class Destination:
                 remove(path)
         return finished
 
-    def record(self, shard: str, fingerprint: str, errors: Errors) -> None:
+    def expect(self, shards: Iterable[str]) -> Path:
+        """The folder to write them in. Each has this process's permissions, whoever writes it."""
+        for shard in shards:
+            (self.scratch / shard).touch()
+        return self.scratch
+
+    def take(self, shard: str, fingerprint: str, errors: Errors) -> None:
+        """Adds a shard that was expected, and is now whole, to the output."""
+        (self.scratch / shard).replace(self.output / shard)
         with atomic_write(self._record_path(shard)) as file:
             record = {"identity": self._identity(shard, fingerprint), "errors": errors}
             file.write(json.dumps(record).encode())

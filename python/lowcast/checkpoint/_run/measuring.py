@@ -30,23 +30,12 @@ def measure(sets: FusedSets) -> dict[str, float]:
     return {key: lowcast.nvfp4_global_scale(magnitude) for key, magnitude in largest.items()}
 
 
-def with_global_scales(jobs: Iterable[Job], scales: Mapping[str, float]) -> list[Job]:
+def settle(jobs: Sequence[Job], known: Mapping[str, float]) -> list[Job]:
+    """The jobs with their global scales. A set that is not `known` must be whole among them."""
+    scales = {**known, **measure({k: v for k, v in fused_sets(jobs).items() if k not in known})}
     return [
         job.with_global_scale(scales[roles.scale_key(job.module)])
         if isinstance(job, Quantize) and job.needs_global_scale
         else job
         for job in jobs
     ]
-
-
-class GlobalScales:
-    """Measures a shard's sets just before it is written, which then finds the weights in cache."""
-
-    def __init__(self, jobs: Iterable[Job]) -> None:
-        self._sets = fused_sets(jobs)
-        self._scales: dict[str, float] = {}
-
-    def settle(self, jobs: Sequence[Job]) -> list[Job]:
-        missing = {key: self._sets[key] for key in fused_sets(jobs) if key not in self._scales}
-        self._scales |= measure(missing)
-        return with_global_scales(jobs, self._scales)

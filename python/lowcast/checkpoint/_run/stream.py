@@ -18,7 +18,7 @@ _Job = TypeVar("_Job", bound=Job)
 _Result = TypeVar("_Result")
 
 # The kernels have threads of their own, and few disks keep more than this many busy.
-_MAX_WORKERS = 8
+MOST_THREADS = 8
 # The most elements that all workers hold at once. One takes up to about 12 bytes on its way.
 _MAX_ELEMENTS = 1 << 24
 _QUEUED_PER_WORKER = 8
@@ -54,7 +54,7 @@ def in_pieces(
     """The result for each span of rows, in order, so that no sum or error depends on threads."""
     sizes = (min(job.piece_rows, job.tensor.rows) * job.tensor.columns for job in jobs)
     largest = max(max(sizes, default=0), 1)
-    workers = max(min(lowcast.get_num_threads(), _MAX_WORKERS, _MAX_ELEMENTS // largest), 1)
+    workers = max(min(lowcast.get_num_threads(), MOST_THREADS, _MAX_ELEMENTS // largest), 1)
     pending: deque[tuple[_Job, int, int, Future[_Result]]] = deque()
 
     def collect() -> tuple[_Job, int, int, _Result]:

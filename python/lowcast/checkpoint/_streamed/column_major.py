@@ -1,6 +1,5 @@
 """Quantized matrices that are stored as [in, out], so that a row of values is a stored column."""
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,10 +33,10 @@ def read_columns(tensor: Tensor, start: int, stop: int, matrix: int = 0) -> Arra
             result[row:end] = band.reshape(-1, width)[:, start:stop]
         return result
     offset = tensor.offset + (first + start) * size
-    with tensor.path.open("rb") as file:
+    with tensor.opened() as read_into:
         for row, target in enumerate(result.view(np.uint8)):
-            if os.preadv(file.fileno(), [target], offset + row * width * size) != len(target):
-                raise ValueError(f"{tensor.path}: the file is cut off in tensor {tensor.name!r}")
+            if read_into(target.data, offset + row * width * size) != len(target):
+                raise tensor.cut_off()
     return result
 
 

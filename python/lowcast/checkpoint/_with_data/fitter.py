@@ -27,7 +27,8 @@ from lowcast.checkpoint._progress import OnBlock, OnProgress
 from lowcast.checkpoint._publish.copies import is_adapter
 from lowcast.checkpoint._report import Fitting, HeldOut, Report
 from lowcast.checkpoint._run.destination import Destination
-from lowcast.checkpoint._run.measuring import GlobalScales
+from lowcast.checkpoint._run.runner import Runner
+from lowcast.checkpoint._run.shards import rehearse
 from lowcast.checkpoint._source import Source
 from lowcast.checkpoint._streamed import ChangedTensor, DType
 from lowcast.checkpoint._with_data.blocks import Layers, fit_blocks
@@ -52,8 +53,10 @@ class DataFitter:
     _text: Split = field(init=False)
     _fitting: Fitting = field(init=False)
     _rescale: bool = field(init=False)
+    _runner: Runner = field(init=False)
 
-    def prepare(self, plan: Plan, folder: ModelFolder) -> Report:
+    def prepare(self, plan: Plan, folder: ModelFolder, runner: Runner) -> Report:
+        self._runner = runner
         budget = self._budget(plan)
         report = budget.planned(plan.report) if budget else plan.report
         with quiet_transformers(keep_bars=False):
@@ -93,20 +96,20 @@ class DataFitter:
             model = self._model(source)
             state = State(self.destination.fitting, fingerprint, model.block_count)
             if not state.finished:
-                _rehearse(plan)
+                rehearse(plan, self._runner)
             options, notes = self._choose(model, budget, state) if budget else (self.options, [])
             plan = self.make_plan(source, options, None) if budget else plan
             fitting = replace(self._fitting, resumed_blocks=state.finished)
-            with state.using_scratch():
-                fit_blocks(
-                    model,
-                    _layers_to_fit(model, plan),
-                    self._text.fitted,
-                    state,
-                    self._progress("fitting"),
-                    with_offset=options.writer.input_offset,
-                    rescale=self._rescale,
-                )
+            fit_blocks(
+                model,
+                _layers_to_fit(model, plan),
+                self._text.fitted,
+                state,
+                self._runner,
+                self._progress("fitting"),
+                with_offset=options.writer.input_offset,
+                rescale=self._rescale,
+            )
             fitted = state.layers()
             plan, held_out = self._finish(model, source, options, fitted, state)
         fitting = replace(fitting, is_rescaled=any(layer.is_rescaled for layer in fitted.values()))
@@ -120,7 +123,9 @@ class DataFitter:
         return replace(plan, report=report), state.identity()
 
     def _model(self, source: Source) -> BlockModel:
-        return BlockModel(source, device=self.settings.device)
+        return BlockModel(
+            source, device=self.settings.device, runs_elsewhere=not self._runner.is_local
+        )
 
     def _budget(self, plan: Plan) -> Budget | None:
         def replan(assigned: Assigned) -> Plan:
@@ -130,7 +135,7 @@ class DataFitter:
 
     def _choose(self, model: BlockModel, budget: Budget, state: State) -> tuple[Options, list[str]]:
         """The options with each layer's scheme, and the notes that tell of that."""
-        arguments = model, budget, self._text.fitted, state.scratch, self._progress("choosing")
+        arguments = model, budget, self._text.fitted, self._runner, self._progress("choosing")
         with_offset = self.options.writer.input_offset
         widened = state.choice(partial(choose_layers, *arguments, with_offset=with_offset))
         return replace(self.options, assigned=budget.assigned(widened)), [budget.note(widened)]
@@ -145,7 +150,7 @@ class DataFitter:
         rescaled = self._model(source) if vectors else model
         result = FittedModel(model, rescaled, plan.layers(), fitted, options.writer.input_offset)
         caches = self._caches(result, source.dtype, state) if options.kv_cache else {}
-        arguments = self._text, caches, state.scratch, self._progress("measuring")
+        arguments = self._text, caches, self._runner, self._progress("measuring")
         name = "held-out-with-caches" if caches else "held-out"
         held_out = HeldOut(**state.result(name, lambda: asdict(result.held_out(*arguments))))
         if caches:
@@ -155,7 +160,7 @@ class DataFitter:
     def _caches(self, result: FittedModel, dtype: DType, state: State) -> Caches:
         """An attention that reads another's cache must decode it with that one's scales."""
         owners, *_ = [model.watch_caches() for model in {result.source, result.rescaled}]
-        arguments = self._text.fitted, state.scratch, self._progress("calibrating")
+        arguments = self._text.fitted, self._runner, self._progress("calibrating")
         peaks = state.result("caches", partial(result.cache_peaks, *arguments))
         return {
             attention: CacheScales(*(scale_for(amax, dtype) for amax in peaks[owner]))
@@ -217,10 +222,3 @@ def _layers_to_fit(model: BlockModel, plan: Plan) -> Layers:
             "shared by them, so data cannot improve it; leave out --data"
         )
     return layers
-
-
-def _rehearse(plan: Plan) -> None:
-    """Converts without data and keeps nothing, so that a bad weight is found now, not in hours."""
-    for job in GlobalScales(plan.jobs()).settle(plan.jobs()):
-        for span in job.spans():
-            job.run(*span)

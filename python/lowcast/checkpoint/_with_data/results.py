@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
+
+import numpy as np
 
 from lowcast import QuantizedTensor
 from lowcast.checkpoint._evaluation.candidates import Candidate, plainly_rounded, replacing
@@ -16,12 +18,14 @@ from lowcast.checkpoint._kv_cache import Caches
 from lowcast.checkpoint._layers import PlannedLayer
 from lowcast.checkpoint._methods.column_factors import MOST_FACTOR
 from lowcast.checkpoint._planned_model import Fitted
-from lowcast.checkpoint._progress import OnProgress, start_progress
+from lowcast.checkpoint._progress import OnProgress, start_shared_progress
 from lowcast.checkpoint._report import HeldOut
+from lowcast.checkpoint._run.runner import Runner
 from lowcast.checkpoint._streamed import FLOAT32, Array
 from lowcast.checkpoint._with_data.blocks import Layers, explaining
 from lowcast.checkpoint._with_data.estimate import STORE_BUDGET
 from lowcast.checkpoint._with_data.split import Split, count
+from lowcast.checkpoint._worker import Worker
 
 # Divergences that differ by less than this are the same but for float arithmetic.
 _TIE = 1e-6
@@ -37,31 +41,27 @@ class FittedModel:
     with_offset: bool
 
     def cache_peaks(
-        self, windows: Sequence[Array], scratch: Path, on_progress: OnProgress | None
+        self, windows: Sequence[Array], runner: Runner, on_progress: OnProgress | None
     ) -> Mapping[str, list[float]]:
         """For each attention that fills a cache, the largest magnitudes of its keys and values."""
-        model, new_watcher = self._own({})
+        inputs = batches(windows)
+        shares = runner.count_shares(len(inputs))
+        advance = start_shared_progress(on_progress, self.source.block_count, shares)
+        work = partial(_peaks_on_share, self._own({}), inputs)
         peaks: dict[str, Array] = {}
-        advance = start_progress(on_progress, model.block_count)
-        with explaining("find the scales of the KV cache"):
-            stream = model.start(batches(windows), Store(scratch, STORE_BUDGET), new_watcher())
-            for index in range(model.block_count):
-                with model.block(index) as block:
-                    block.advance(stream, CachePeaks(new_watcher(), peaks))
-                advance(1)
+        for part in runner.in_shares(work, shares, lambda amount, _: advance(amount)):
+            peaks |= {name: np.maximum(own, peaks.get(name, 0)) for name, own in part.items()}
         for attention, both in peaks.items():
             if not math.isfinite(both.sum()):
                 raise ValueError(f"the text gives {attention} keys or values that are NaN or Inf")
         return {attention: both.tolist() for attention, both in peaks.items()}
 
     def held_out(
-        self, text: Split, caches: Caches, scratch: Path, on_progress: OnProgress | None
+        self, text: Split, caches: Caches, runner: Runner, on_progress: OnProgress | None
     ) -> HeldOut:
         candidates, inputs = [self._own(caches), self._plain(caches)], batches(text.held_out)
         with explaining("measure the result"):
-            own, plain = measure(
-                self.source, candidates, inputs, folder=scratch, on_progress=on_progress
-            )
+            own, plain = measure(self.source, candidates, inputs, runner, on_progress=on_progress)
         return HeldOut(
             tokens=count(text.held_out),
             is_unseen=text.is_unseen,
@@ -95,3 +95,16 @@ class FittedModel:
         ]
         wider = {k: x._replace(values=x.values.astype(FLOAT32) * room) for k, x in caches.items()}
         return replacing(self.source, layers, with_offset=self.with_offset, caches=wider)
+
+
+def _peaks_on_share(own: Candidate, inputs: Sequence[Array], worker: Worker) -> dict[str, Array]:
+    model, new_watcher = own
+    peaks: dict[str, Array] = {}
+    share = inputs[worker.share([batch.size for batch in inputs])]
+    with explaining("find the scales of the KV cache"):
+        stream = model.start(share, Store(worker.scratch, STORE_BUDGET), new_watcher())
+        for index in range(model.block_count):
+            with model.block(index) as block:
+                block.advance(stream, CachePeaks(new_watcher(), peaks))
+            worker.advance(1)
+    return peaks

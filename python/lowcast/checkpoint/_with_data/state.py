@@ -7,8 +7,7 @@ and holds the size and the time of every file.
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from lowcast.checkpoint._methods.stored import StoredLayer
 from lowcast.checkpoint._run.destination import SEAL, flush, remove
 from lowcast.checkpoint._streamed import Array
 
-_VERSION = 2
+_VERSION = 3
 _LAYERS_FILE = "layers.safetensors"
 _VECTORS_FILE = "vectors.safetensors"
 _CHOICE = "choice"
@@ -34,28 +33,26 @@ class State:
         self._folder = folder
         self._fingerprint = fingerprint
         self._block_count = block_count
-        # For what need not outlast the process.
-        self.scratch = folder / "scratch"
         # It derives from the user's text.
         folder.mkdir(0o700, exist_ok=True)
         flush(folder.parent)
+        self.refresh()
+
+    def refresh(self) -> int:
+        """Counts the finished blocks, of which another process may have added some."""
+        flush(self._folder)  # To open a folder makes a network's file system look at it anew.
         self.finished = self._last_start()
         self._tidy()
+        return self.finished
 
     def streams(self, index: int) -> Path:
         """The folder of those that stand before this block."""
         return self._folder / f"streams-{index}"
 
-    @contextmanager
-    def saving_streams(self) -> Iterator[Path]:
-        """A folder for those that follow the block which is about to be finished."""
-        folder = self.streams(self.finished + 1)
-        folder.mkdir()
-        yield folder
-        self._seal(folder, {})
-
     def finish_block(self, fitted: FittedBlock, planned: Mapping[str, PlannedLayer]) -> None:
         """The streams that follow it must be saved first, unless it is the last."""
+        if self.finished + 1 < self._block_count:
+            self._seal(self.streams(self.finished + 1), {})
         folder = self._block(self.finished)
         folder.mkdir()
         arrays: dict[str, Array] = {}
@@ -110,18 +107,9 @@ class State:
         """What is found once, after the last block."""
         return self._record(_RESULTS + name, find)
 
-    @contextmanager
-    def using_scratch(self) -> Iterator[None]:
-        self.scratch.mkdir()
-        try:
-            yield
-        finally:
-            remove(self.scratch)
-
     def _record(self, name: str, find: Callable[[], object]) -> Any:
         if not (folder := self._folder / name).exists():
-            with self.using_scratch():
-                contents = find()
+            contents = find()
             folder.mkdir()
             self._seal(folder, contents)
         return self._contents(folder)

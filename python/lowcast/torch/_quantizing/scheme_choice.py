@@ -101,4 +101,4 @@ def _source(types: Iterable[str], tensors: list[Any]) -> Source:
     config: dict[str, Any] = {}
     for kind in reversed([kind for kind in types if not family_of([kind]).conv1d]):
         config = {"model_type": kind, "text_config": config}
-    return Source(_SOURCE, config, "", FLOAT32, tensors, [], 0, None, [], Path, ())
+    return Source(_SOURCE, config, "", FLOAT32, tensors, [], 0, None, [], Path(), ())

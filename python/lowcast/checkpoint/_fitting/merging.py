@@ -1,0 +1,39 @@
+"""Adds up what the workers of a team have each summed over their own tokens."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowcast.checkpoint._forward.block import BlockLayer
+from lowcast.checkpoint._worker import Worker
+
+# By a layer's name, the rank of the worker that solves it.
+Solvers = Mapping[str, int]
+
+
+def choose_solvers(layers: Sequence[BlockLayer], count: int) -> Solvers:
+    """The layers share their inputs, so their rows say how long each takes."""
+    loads, solvers = [0] * count, {}
+    for layer in sorted(layers, key=lambda layer: -layer.shape[0]):
+        rank = solvers[layer.name] = loads.index(min(loads))
+        loads[rank] += layer.shape[0]
+    return solvers
+
+
+def add_up(worker: Worker, parts: Sequence[Tensor], to: Collection[int]) -> None:
+    """On the workers `to`, each part becomes its sum over all workers, in the order of the ranks.
+
+    Each worker adds a slice of the rows, so that none has to take in everyone's matrices.
+    """
+    if worker.count == 1:
+        return
+    slices = list(zip(*(part.tensor_split(worker.count) for part in parts), strict=True))
+    arrived = worker.exchange([[each.cpu().numpy() for each in own] for own in slices])
+    totals = [reduce(np.add, terms) for terms in zip(*arrived, strict=True)]
+    del arrived
+    for places, values in zip(slices, worker.gather(totals, to), strict=False):
+        for place, total in zip(places, values, strict=True):
+            place.copy_(torch.from_numpy(total))
