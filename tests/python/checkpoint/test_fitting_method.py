@@ -198,7 +198,7 @@ def test_an_expert_gets_the_same_tokens_in_both_streams(tmp_path, fit, monkeypat
     similarities, add = [], Sums.add
 
     def note(sums, z, aim, weights):
-        if sums.layers[0].is_expert:
+        if sums.parts[0].layer.is_expert:
             similarities.append(torch.cosine_similarity(z, aim).min().item())
         add(sums, z, aim, weights)
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -13,6 +14,7 @@ from huggingface_hub.utils import _cache_assets
 
 _FILE = re.compile(r"/((?:datasets/)?[^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 _API = re.compile(r"/api/(?:models/)?((?:datasets/)?[^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?")
+_RANGE = r"bytes=(\d+)-(\d+)"
 
 
 class LocalHub:
@@ -40,6 +42,9 @@ class LocalHub:
         # transformers keeps its first client, and so the address of a hub that may be gone.
         monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         monkeypatch.setenv("no_proxy", "*")
+
+    def before_download(self, name):
+        self.after_download.pop(name, lambda: None)()
 
     def commit(self, repository, files):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -95,16 +100,15 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_file(self, commit, name, data):
         if data is None:
             return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        if self.command == "GET":
-            self.server.hub.after_download.pop(name, lambda: None)()
         headers = {"X-Repo-Commit": commit, "ETag": f'"{_digest(data)}"'}
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+        if span := re.fullmatch(_RANGE, self.headers.get("Range", "")):
             part = data[int(span[1]) : int(span[2]) + 1]
             self.server.hub.parts.append((name, len(part)))
             headers["Content-Range"] = f"bytes {span[1]}-{int(span[1]) + len(part) - 1}/{len(data)}"
             return self._send(206, headers, part)
         if self.command == "GET":
             self.server.hub.downloads.append(name)
+            self.server.hub.before_download(name)
         return self._send(200, headers, data)
 
     def _send(self, status, headers=None, body=b""):
@@ -114,6 +118,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)
+
+    def handle(self):
+        with suppress(ConnectionError):  # Some tests kill the client.
+            super().handle()
 
     def log_message(self, *_):
         pass

@@ -124,20 +124,20 @@ class _Fit:
             divisors = torch.from_numpy(factors).to(stage.first.device)
             rounding = partial(_round_divided, rounding, divisors)
         self._ours.roundings |= {layer.name: rounding for layer in stage.layers}
-        own = {
-            layer.name: fitted
-            for sums in self._gatherer.sums(stage)
-            for layer, fitted in zip(sums.layers, self._solve(sums, factors), strict=True)
-        }
-        solved = {name: each for part in self._worker.gather(own) for name, each in part.items()}
-        for layer in stage.layers:
-            self.layers[layer.name] = replace(
-                solved[layer.name],
+        own: dict[str, FittedLayer] = {}
+        for sums in self._gatherer.sums(stage, scheme.block_rows):
+            own |= self._solve(sums, factors)
+        solved = self._worker.gather(own)
+        for name in (layer.name for layer in stage.layers):
+            parts = [each[name] for each in solved if name in each]
+            self.layers[name] = replace(
+                parts[0],
+                quantized=calibrated.stacked([part.quantized for part in parts]),
                 input_scales=scales,
                 is_rescaled=feeder is not None,
                 input_global_scale=overall,
             )
-            self._ours.codes[layer.name] = solved[layer.name].quantized, factors
+            self._ours.codes[name] = self.layers[name].quantized, factors
         self._gatherer.finish(stage)
 
     def _scales_and_factors(
@@ -161,25 +161,29 @@ class _Fit:
             raise ValueError(f"the text gives {stage.first.name} inputs that are NaN or Inf")
         return lowcast.nvfp4_global_scale(peak)
 
-    def _solve(self, sums: Sums, factors: Array) -> list[FittedLayer]:
-        planned = [self._scales.settled(layer.name, factors) for layer in sums.layers]
-        if sums.tokens < calibrated.LEAST_TOKENS or all(plan.repacking for plan in planned):
-            pairs = zip(sums.layers, planned, strict=True)
-            return [_plainly(layer, plan, sums.tokens, factors) for layer, plan in pairs]
+    def _solve(self, sums: Sums, factors: Array) -> dict[str, FittedLayer]:
+        """By the layers' names. One that is not fitted goes whole to whoever has its first row."""
+        plans = {layer: self._scales.settled(layer.name, factors) for layer, _ in sums.parts}
+        is_enough = sums.tokens >= calibrated.LEAST_TOKENS
+        to_fit = [layer for layer, plan in plans.items() if is_enough and not plan.repacking]
+        fitted = {
+            layer.name: _plainly(layer, plans[layer], sums.tokens, factors)
+            for layer, rows in sums.parts
+            if layer not in to_fit and rows.start == 0
+        }
+        if not to_fit:
+            return fitted
         hessian, crosses = sums.take_totals()
-        inputs = calibrated.factor_inputs(planned[0], hessian, sums.tokens, factors)
+        inputs = calibrated.factor_inputs(plans[to_fit[0]], hessian, sums.tokens, factors)
         del hessian  # Of a wide layer, it is the largest array of all.
-        fitted = []
-        for layer, plan, cross in zip(sums.layers, planned, crosses, strict=True):
-            weight, coupling = (
-                layer.weight.cpu().numpy(),
-                self._aims.sensitivity.take_coupling(layer),
-            )
-            if plan.repacking:
-                fitted.append(_plainly(layer, plan, sums.tokens))
-                continue
-            codes = calibrated.calibrated(plan, weight, factors, inputs, cross, coupling)
-            fitted.append(FittedLayer(codes, sums.tokens))
+        for (layer, rows), cross in zip(sums.parts, crosses, strict=True):
+            coupling = self._aims.sensitivity.take_coupling(layer)
+            if layer in to_fit:
+                weight = layer.weight[rows].cpu().numpy()
+                codes = calibrated.calibrated(
+                    plans[layer], weight, factors, inputs, cross, coupling
+                )
+                fitted[layer.name] = FittedLayer(codes, sums.tokens)
         return fitted
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from lowcast.checkpoint._fitting.aims import Aims
-from lowcast.checkpoint._fitting.merging import choose_solvers
+from lowcast.checkpoint._fitting.division import divide
 from lowcast.checkpoint._fitting.notes import Notes
 from lowcast.checkpoint._fitting.passes import Passes
 from lowcast.checkpoint._fitting.stages import LayerSet, Stage
@@ -36,16 +36,18 @@ class Gatherer:
             if stage in self._aims.columns:
                 self._aims.columns[stage].merge(self.worker)
 
-    def sums(self, stage: Stage) -> Iterator[Sums]:
-        """Over all workers' tokens, for the layers that this one solves, a set at a time."""
-        return self._of_experts(stage.sets) if stage.first.is_expert else self._of_dense(stage)
+    def sums(self, stage: Stage, block_rows: int) -> Iterator[Sums]:
+        """Over all workers' tokens, for the parts that this one solves, a set at a time."""
+        if stage.first.is_expert:
+            return self._of_experts(stage.sets)
+        return self._of_dense(stage, block_rows)
 
     def finish(self, stage: Stage) -> None:
         """The stage's layers are quantized now."""
         if stage.branch:
             self.ours.finish_branch(stage, stage.branch, self._inputs)
 
-    def _of_dense(self, stage: Stage) -> Iterator[Sums]:
+    def _of_dense(self, stage: Stage, block_rows: int) -> Iterator[Sums]:
         sums = Sums(stage.sets[0], aims_at_outputs=stage.aims_at_outputs)
         for batch in self._batches:
             seen = self.ours.watch(batch, stage)
@@ -58,8 +60,8 @@ class Gatherer:
             aim = aim.to(z) if seen.residual is None else aim.to(z).sub_(seen.residual)
             sums.add(z, aim, capped(z) if weights is None else weights.to(z))
         self.ours.release()
-        sums.merge(self.worker, choose_solvers(stage.layers, self.worker.count))
-        if sums.layers:
+        sums.merge(self.worker, divide(stage, block_rows, self.worker.count))
+        if sums.parts:
             yield sums
 
     def _note_experts(self, stage: Stage) -> None:

@@ -1,26 +1,13 @@
 """Adds up what the workers of a team have each summed over their own tokens."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lowcast.checkpoint._forward.block import BlockLayer
 from lowcast.checkpoint._worker import Worker
-
-# By a layer's name, the rank of the worker that solves it.
-Solvers = Mapping[str, int]
-
-
-def choose_solvers(layers: Sequence[BlockLayer], count: int) -> Solvers:
-    """The layers share their inputs, so their rows say how long each takes."""
-    loads, solvers = [0] * count, {}
-    for layer in sorted(layers, key=lambda layer: -layer.shape[0]):
-        rank = solvers[layer.name] = loads.index(min(loads))
-        loads[rank] += layer.shape[0]
-    return solvers
 
 
 def add_up(worker: Worker, parts: Sequence[Tensor], to: Collection[int]) -> None:

@@ -9,16 +9,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from lowcast.checkpoint._fitting.merging import add_up, choose_solvers
+from lowcast.checkpoint._fitting.division import MOST_COUPLED_ROWS, coupled_layers
+from lowcast.checkpoint._fitting.merging import add_up
 from lowcast.checkpoint._fitting.notes import as_rows
 from lowcast.checkpoint._fitting.stages import Stage
 from lowcast.checkpoint._fitting.sums import Gram, row_norms
 from lowcast.checkpoint._forward.block import BlockLayer
 from lowcast.checkpoint._streamed import Array
 from lowcast.checkpoint._worker import Worker
-
-# The covariance of a layer with more outputs would cost more than all else of its block.
-MOST_COUPLED_ROWS = 8192
 
 
 class Sensitivity:
@@ -73,11 +71,11 @@ class Sensitivity:
         """Each layer's coupling goes whole to the worker that solves it."""
         found = set[str]().union(*worker.gather(set(self._couplings)))
         for stage in self._stages:
-            solvers = choose_solvers(stage.layers, worker.count)
-            for layer in (each for each in stage.layers if each.name in found):
-                add_up(worker, self._coupling(layer).bands(), [solvers[layer.name]])
-                if solvers[layer.name] != worker.rank:
-                    del self._couplings[layer.name]
+            for layer, rank in coupled_layers(stage, worker.count).items():
+                if layer.name in found:
+                    add_up(worker, self._coupling(layer).bands(), [rank])
+                    if rank != worker.rank:
+                        del self._couplings[layer.name]
 
     def take_coupling(self, layer: BlockLayer) -> Array | None:
         """The sum over tokens of the outer product of the layer's gradient."""

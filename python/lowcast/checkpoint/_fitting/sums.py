@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from lowcast._arrays import Array
-from lowcast.checkpoint._fitting.merging import Solvers, add_up
+from lowcast.checkpoint._fitting.division import Part, whole
+from lowcast.checkpoint._fitting.merging import add_up
 from lowcast.checkpoint._forward.block import BlockLayer
 from lowcast.checkpoint._methods.column_factors import InputSizes
 from lowcast.checkpoint._worker import Worker
@@ -79,10 +80,13 @@ class Sums:
 
     Args:
         aims_at_outputs: `add` is given what the one layer should put out, and not the float inputs.
+
+    Attributes:
+        parts: Those of the layers that are to be solved from it.
     """
 
     def __init__(self, layers: Sequence[BlockLayer], *, aims_at_outputs: bool) -> None:
-        self.layers = layers
+        self.parts = whole(layers)
         self.tokens = 0
         self._aims_at_outputs = aims_at_outputs
         (rows, columns), device = layers[0].shape, layers[0].device
@@ -97,19 +101,21 @@ class Sums:
         left = aim * weights if self._aims_at_outputs else (aim - z).mul_(weights)
         self._cross.addmm_(left.T, weighted)
 
-    def merge(self, worker: Worker, solvers: Solvers) -> None:
-        """With those of the others in the team. Only the layers that it solves are left."""
+    def merge(self, worker: Worker, parts: Sequence[list[Part]]) -> None:
+        """With those of the others in the team, of which each is to solve its `parts`."""
         self.tokens = sum(worker.gather(self.tokens))
-        add_up(worker, [*self._hessian.bands(), self._cross], set(solvers.values()))
-        self.layers = [layer for layer in self.layers if solvers[layer.name] == worker.rank]
+        solvers = [rank for rank, own in enumerate(parts) if own]
+        add_up(worker, [*self._hessian.bands(), self._cross], solvers)
+        self.parts = parts[worker.rank]
 
     def take_totals(self) -> tuple[Array, list[Array]]:
-        """H, and each layer's MᵀZ. The sums are gone afterwards."""
+        """H, and each part's MᵀZ. The sums are gone afterwards."""
         hessian = self._hessian.total()
         if self._aims_at_outputs:
+            ((layer, rows),) = self.parts
             # One product with H, in place of one with every token.
-            crosses = [self._cross.addmm_(self.layers[0].weight, hessian, alpha=-1)]
+            crosses = [self._cross[rows].addmm_(layer.weight[rows], hessian, alpha=-1)]
         else:
-            crosses = [layer.weight @ self._cross for layer in self.layers]
+            crosses = [layer.weight[rows] @ self._cross for layer, rows in self.parts]
         del self._hessian, self._cross
         return hessian.cpu().numpy(), [cross.cpu().numpy() for cross in crosses]

@@ -4,6 +4,7 @@ docs/internals/fitting.md has the method, and the reasons for these numbers.
 """
 
 import math
+from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
@@ -78,18 +79,28 @@ def _round_coupled(
         shift = np.linalg.inv(np.tril(outputs.factor(at))) @ outputs.carried(at, errors)
         bands.append(_round(layer, aim[at] + shift, inputs))
         errors[at] = aim[at] - bands[-1].dequantize()
-    back = np.argsort(outputs.order)
+    return stacked(bands, np.argsort(outputs.order))
+
+
+def stacked(
+    bands: Sequence[lowcast.QuantizedTensor], order: Array | None = None
+) -> lowcast.QuantizedTensor:
+    """Bands of a layer's rows as one tensor. Only rows that share no scale can take an order."""
+    first = bands[0]
+    if len(bands) == 1 and order is None:
+        return first
 
     def joined(part: str) -> Array:
-        return np.concatenate([getattr(band, part) for band in bands])[back]
+        rows = np.concatenate([getattr(band, part) for band in bands])
+        return rows if order is None else rows[order]
 
     return lowcast.QuantizedTensor(
         joined("codes"),
-        layer.scheme.format,
+        first.format,
         joined("scale"),
-        None if layer.scheme.symmetric else joined("zero_point"),
-        block=bands[0].block,
-        global_scale=layer.global_scale,
+        None if first.zero_point is None else joined("zero_point"),
+        block=first.block,
+        global_scale=first.global_scale,
     )
 
 
