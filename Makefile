@@ -14,7 +14,7 @@ CORE_FILES := $(filter include/% src/% adapters/%,$(CXX_FILES))
 BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard cmake/*.cmake adapters/*/CMakeLists.txt)
 
 .PHONY: demo test test-large test-loaders test-makers gpu-check lint format docs bench bench-quality bench-memory \
-  bench-products clean
+  bench-products bench-cluster clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.lowcast
@@ -67,6 +67,9 @@ bench-quality: $(VENV)/.group-test $(VENV)/.lowcast $(PEER)/.ready
 
 bench-memory: $(VENV)/.group-test $(VENV)/.lowcast
 	$(BIN)/python bench/memory_cases.py $(ARGS)
+
+bench-cluster: $(VENV)/.group-test $(VENV)/.lowcast
+	PYTHONPATH=tests/python/common $(BIN)/python bench/cluster_cases.py $(ARGS)
 
 lint: $(VENV)/.group-lint $(BUILD)/.developer
 	$(BIN)/ruff format --check .

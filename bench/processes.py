@@ -33,7 +33,11 @@ def use_threads(count: int) -> None:
 
 def lowcast(*arguments: object) -> Run:
     """The whole command, from the start of its interpreter."""
-    return _measure(Path(sys.executable), _COMMAND, arguments)
+    return python(_COMMAND, *arguments)
+
+
+def python(script: str, *arguments: object) -> Run:
+    return _measure(Path(sys.executable), script, arguments)
 
 
 def peer(script: str, *arguments: object) -> Run:
