@@ -34,7 +34,7 @@ from report import Row
 PAGE = Path(__file__).parents[1] / "docs/reference/cluster-speed.md"
 _NODES = 2
 _TEST_TOKENS = 8192
-_TURNS = 3
+_TURNS = 5
 _ON_RAY = "--ray", "auto"
 _JOIN = "import ray; ray.init('auto'); ray.get(ray.remote(lambda: 0).remote())"
 

@@ -7,7 +7,7 @@ products has 1/64 of the real one's work, and each message has 1/16 of its bytes
 import json
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -124,7 +124,7 @@ def estimate(times: Times, sent_bytes: int) -> Iterator[Row]:
 
 def main() -> None:
     """Serial is what each worker repeats, and what one does while the others wait."""
-    seconds: Counter[str] = Counter()
+    seconds: dict[str, float] = defaultdict(float)
 
     def watch(
         owner: Any, name: str, part: str, counts: Callable[..., object] | None = None
