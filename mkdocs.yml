@@ -52,6 +52,7 @@ nav:
       - Choosing a scheme: guides/choose-a-scheme.md
       - Quantizing with data: guides/quantize-with-data.md
       - Measuring a quantized model: guides/evaluate.md
+      - Converting on a cluster: guides/cluster.md
       - Running a quantized model: guides/run.md
       - Loaders: guides/loaders.md
       - Calibrating a checkpoint: guides/calibrate.md
@@ -87,6 +88,7 @@ nav:
       - Quality: reference/quality.md
       - Operator speed: reference/performance.md
       - Conversion speed: reference/conversion-speed.md
+      - Speed on a cluster: reference/cluster-speed.md
   - Python API:
       - lowcast: reference/api/lowcast.md
       - lowcast.torch: reference/api/torch.md
@@ -99,4 +101,5 @@ nav:
       - Inside the products: internals/products.md
       - Running a model by blocks: internals/blocks.md
       - Fitting weights to data: internals/fitting.md
+      - Running on a cluster: internals/cluster.md
       - Extending lowcast: internals/extending.md
