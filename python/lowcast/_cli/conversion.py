@@ -4,8 +4,8 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 
 from rich.filesize import decimal as size
 from rich.progress import DownloadColumn, TransferSpeedColumn
@@ -72,7 +72,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, with every tensor")
 
 
-def run(convert: Callable[..., Report], arguments: argparse.Namespace) -> None:
+def run(convert: Callable[..., Report], arguments: argparse.Namespace, step: str = "shard") -> None:
+    """`step` is the unit of the work that an interruption keeps."""
     console = terminal.console(stderr=arguments.json)
     plans = []
 
@@ -82,6 +83,7 @@ def run(convert: Callable[..., Report], arguments: argparse.Namespace) -> None:
             conversion_report.show_plan(console, plan)
 
     with (
+        _telling_of_an_interruption(step),
         sparing_json(arguments),
         terminal.progress_bar("Converting", DownloadColumn(), TransferSpeedColumn()) as bar,
     ):
@@ -105,6 +107,17 @@ def run(convert: Callable[..., Report], arguments: argparse.Namespace) -> None:
 def sparing_json(arguments: argparse.Namespace) -> AbstractContextManager[object]:
     """Ray tells of a worker's death on the standard output."""
     return redirect_stdout(sys.stderr) if arguments.json else nullcontext()
+
+
+@contextmanager
+def _telling_of_an_interruption(step: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(
+            f"Interrupted. The same command goes on from the last finished {step}.", file=sys.stderr
+        )
+        raise
 
 
 def _log_lines() -> OnProgress:

@@ -1,7 +1,6 @@
 """Write a quantized copy of a model, a few megabytes at a time. The same command resumes it."""
 
 import argparse
-import sys
 from contextlib import closing
 from functools import partial
 
@@ -113,12 +112,5 @@ def run(arguments: argparse.Namespace) -> None:
         **{name: getattr(arguments, name) for name in _DATA_OPTIONS},
     )
     with closing(BlockProgress()) as progress:
-        try:
-            conversion.run(partial(convert, on_block=progress), arguments)
-        except KeyboardInterrupt:
-            if arguments.data:
-                print(
-                    "Interrupted. The same command goes on from the last finished block.",
-                    file=sys.stderr,
-                )
-            raise
+        step = "block" if arguments.data else "shard"
+        conversion.run(partial(convert, on_block=progress), arguments, step)

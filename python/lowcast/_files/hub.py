@@ -1,9 +1,11 @@
 """Models on the Hugging Face hub, each at one commit."""
 
 import json
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import huggingface_hub
 from huggingface_hub.errors import (
@@ -15,18 +17,24 @@ from huggingface_hub.errors import (
 )
 
 from lowcast._files.atomic_write import atomic_write
-from lowcast._files.hub_requests import Access, Commit, cause_of, gated, patiently
+from lowcast._files.hub_requests import Access, Commit, cause_of, gated
 from lowcast._files.model_folder import ModelFolder, list_folder
 from lowcast._files.remote_shards import RemoteShards
 
 _UNKNOWN_MODEL_STATUSES = (401, 403, 404)
+# The library tries downloads and listings again after these, but no other request.
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_SECONDS_BETWEEN_TRIES = (1, 2, 4, 8, 8)
+_MAX_SECONDS_TO_WAIT = 300
+
+_Result = TypeVar("_Result")
 
 
 def open_folder(model_id: str, revision: str | None = None) -> ModelFolder:
     """Fix the model's commit, once. Without the hub, use what was downloaded of it before."""
     try:
         with _asking(model_id, revision):
-            commit = patiently(
+            commit = _patiently(
                 lambda: (
                     huggingface_hub.resolve_revision(
                         model_id,
@@ -117,6 +125,18 @@ def _cached_listing(model_id: str, commit: str) -> list[str] | None:
         tree = huggingface_hub.get_cached_repo_tree(model_id, revision=commit)
         return [file.path for file in tree]
     return None
+
+
+def _patiently(request: Callable[[], _Result]) -> _Result:
+    for seconds in _SECONDS_BETWEEN_TRIES:
+        try:
+            return request()
+        except HfHubHTTPError as error:
+            if error.response.status_code not in _PASSING_STATUSES:
+                raise
+            asked = error.response.headers.get("Retry-After", "")
+            time.sleep(min(int(asked), _MAX_SECONDS_TO_WAIT) if asked.isdecimal() else seconds)
+    return request()
 
 
 @contextmanager

@@ -1,24 +1,17 @@
 """Requests for the files of one commit on the Hugging Face hub."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, utils
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+from huggingface_hub.errors import GatedRepoError
 from huggingface_hub.utils.tqdm import tqdm
 
-# The library tries downloads and listings again after these, but no other request.
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_SECONDS_BETWEEN_TRIES = (1, 2, 4, 8, 8)
-_MAX_SECONDS_TO_WAIT = 300
 _PART_OF_A_FILE = 206
-
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -71,22 +64,14 @@ class Commit:
         headers = utils.build_hf_headers(token=self.access.token)
         headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
 
-        def request() -> tuple[bytes, int | None]:
-            response = utils.http_backoff(
-                "GET",
-                url,
-                headers=headers,
-                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-                retry_on_status_codes=(),
-            )
-            utils.hf_raise_for_status(response)
-            if response.status_code != _PART_OF_A_FILE:
-                return response.content[start:stop], len(response.content)
-            size = response.headers.get("Content-Range", "").rpartition("/")[2]
-            return response.content, int(size) if size.isdecimal() else None
-
         with self._fetching(file):
-            return patiently(request)
+            timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+            response = utils.http_backoff("GET", url, headers=headers, timeout=timeout)
+            utils.hf_raise_for_status(response)
+        if response.status_code != _PART_OF_A_FILE:
+            return response.content[start:stop], len(response.content)
+        size = response.headers.get("Content-Range", "").rpartition("/")[2]
+        return response.content, int(size) if size.isdecimal() else None
 
     @contextmanager
     def _fetching(self, file: str) -> Iterator[None]:
@@ -99,18 +84,6 @@ class Commit:
                 raise
             cause = cause_of(error, self.access)
             raise OSError(f"{self.model_id}: cannot download {file} ({cause})") from None
-
-
-def patiently(request: Callable[[], _Result]) -> _Result:
-    for seconds in _SECONDS_BETWEEN_TRIES:
-        try:
-            return request()
-        except HfHubHTTPError as error:
-            if error.response.status_code not in _PASSING_STATUSES:
-                raise
-            asked = error.response.headers.get("Retry-After", "")
-            time.sleep(min(int(asked), _MAX_SECONDS_TO_WAIT) if asked.isdecimal() else seconds)
-    return request()
 
 
 def gated(model_id: str) -> PermissionError:

@@ -5,8 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 _PAGE = 1 << 16
-_MOST_AT_ONCE = 128
-_MOST_KEPT = 1024
+_MOST_AT_ONCE = 64
+_MOST_KEPT = 1536
 
 # From a file's name, a start and a stop, to those bytes and the file's size if that is known.
 Request = Callable[[str, int, int], tuple[bytes, int | None]]

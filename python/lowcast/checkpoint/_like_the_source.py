@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lowcast.checkpoint._options import KV_CACHES, Options
 from lowcast.checkpoint._plan import Plan, plan_quantize
 from lowcast.checkpoint._planned_model import Fitted
-from lowcast.checkpoint._repacking import activations, schemes
+from lowcast.checkpoint._repacking import activations, layers, schemes
 from lowcast.checkpoint._source import Source
 
 _NO_USE_FOR_DATA = "The data is not used: no fitting comes nearer to the source than its own codes."
@@ -29,6 +29,8 @@ def plan_like_the_source(
         source = _with_cache(source)
     if source.quantization is None:
         return plan_quantize(source, destination, options, fitted)
+    if source.remote and source.is_readable:
+        layers.look_ahead(source, options.schemes)
     plan = _best_plan(source, destination, options, fitted)
     if options.data is None or not all(layer.repacking for layer in plan.layers().values()):
         return plan

@@ -11,7 +11,7 @@ import pytest
 from checkpoint_files import contents
 from fitted_runs import write_narrow_text
 from lowcast.checkpoint import quantize
-from lowcast.checkpoint._with_data import blocks
+from lowcast.checkpoint._with_data import blocks, state
 from support import output_of
 from text_models import save_model
 
@@ -122,6 +122,30 @@ def test_ctrl_c_keeps_the_finished_blocks_in_private_and_only_the_last_streams()
     assert sorted(path.name for path in STATE.iterdir()) == ["block-0", "block-1", "streams-2"]
     assert stat.S_IMODE(STATE.stat().st_mode) == 0o700
     assert_resumes(2)
+
+
+def test_blocks_that_the_driver_cannot_see_are_neither_deleted_nor_left_out(monkeypatch):
+    """As when a worker saved them through another mount."""
+    monkeypatch.setattr(state, "_SECONDS_TO_APPEAR", 0)
+    seal = STATE / "block-1/seal"
+
+    def hide(stage, done, total):
+        if done == total:
+            seal.rename("hidden")
+
+    with pytest.raises(OSError, match=r"3 blocks were saved, and .* finds only 0 whole"):
+        quantize("source", "out", **OPTIONS, on_block=hide)
+    Path("hidden").rename(seal)
+    assert_resumes(3)
+
+
+def test_a_fit_that_is_still_going_is_not_said_to_be_deletable():
+    def try_another(stage, done, total):
+        if (stage, done) == ("fitting", 1):
+            with pytest.raises(OSError, match="out: another conversion is writing it"):
+                quantize("source", "out", "fp8")
+
+    assert quantize("source", "out", **OPTIONS, on_block=try_another).written
 
 
 def test_no_block_is_fitted_again_after_the_last(monkeypatch):

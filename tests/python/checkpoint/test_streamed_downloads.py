@@ -1,5 +1,7 @@
 """A hub model that is larger than the disk, taken a shard at a time."""
 
+import errno
+import signal
 import threading
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 from checkpoint_files import as_fp8, contents, fp8_settings, llama, projections, write_model
 from fitted_runs import write_narrow_text
 from foreign_checkpoints import awq, gptq, modelopt_nvfp4, write_foreign
-from local_hub import LocalHub
+from local_hub import LocalHub, _Handler
 from lowcast import checkpoint
 from lowcast._files import remote_pages, remote_shards
 from text_models import save_model
@@ -61,6 +63,11 @@ def test_two_shards_are_on_the_disk_at_most_and_each_is_downloaded_once(twenty, 
     )
     assert max(counts) == 2
     assert downloaded_shards(twenty) == SHARDS
+    # Each fused set lies in several shards here, so its layers are read first for their scale.
+    source_bytes = sum(map(len, contents(Path("local")).values()))
+    assert sum(size for _, size in twenty.parts) < source_bytes * (
+        0.15 if scheme == "w8a8" else 1.1
+    )
     assert {path.name for path in Path().iterdir()} == {"cache", "local", "out"}
     assert cached_shards() == []
     checkpoint.quantize("local", "expected", scheme)
@@ -175,7 +182,7 @@ def test_reading_along_a_file_takes_few_requests():
     pages, copy = remote_pages.RemotePages(request), memoryview(bytearray(len(data) + 5000))
     counts = [pages.read_into("a", copy[at : at + 5000], at) for at in range(0, len(data), 5000)]
     assert (sum(counts), copy[: len(data)]) == (len(data), data)
-    assert len(requests) <= 10
+    assert len(requests) <= 12
 
 
 @pytest.fixture
@@ -193,18 +200,64 @@ def test_a_model_that_is_run_goes_into_the_cache_if_there_is_room(hub, runnable)
     assert len(cached_shards()) == len(downloaded_shards(hub)) == runnable > 3
 
 
-def test_or_else_it_is_fitted_and_measured_a_block_at_a_time(hub, runnable, no_room):
+def test_or_else_it_is_fitted_and_measured_a_block_at_a_time(hub, runnable, no_room, monkeypatch):
+    monkeypatch.setattr(remote_pages, "_PAGE", 1000)
+    monkeypatch.setattr(remote_pages, "_MOST_KEPT", 20)
     counts, options = [], {"data": "text.txt", "length": 64}
     report = checkpoint.quantize(
         "org/m", "out", "w4a16", **options, on_block=lambda *_: counts.append(shards_on_the_disk())
     )
     assert 0 < max(counts) < runnable
     assert len(downloaded_shards(hub)) <= 4 * runnable
+    assert sum(size for _, size in hub.parts) < 0.1 * report.source_bytes
     assert report.held_out == checkpoint.quantize("local", "expected", "w4a16", **options).held_out
     assert weights("out") == weights("expected")
     streamed, local = (checkpoint.evaluate(each, "out", **options) for each in ("org/m", "local"))
     assert streamed.checkpoints == local.checkpoints
     assert cached_shards() == []
+
+
+def test_eval_names_the_folder_that_is_full(hub, runnable, no_room, monkeypatch):
+    def fill(self, file, *_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("lowcast._files.hub_requests.Commit.download_quietly", fill)
+    with pytest.raises(ValueError, match=r"No space left on device; .* need room in TMPDIR"):
+        checkpoint.evaluate("org/m", "local", "text.txt")
+
+
+def test_size_needs_the_whole_model_at_hand(hub, runnable, no_room):
+    with pytest.raises(ValueError, match="cache has no room for it; download it to a larger disk"):
+        checkpoint.quantize("org/m", "out", "w4a16", data="text.txt", size="1GB")
+    assert downloaded_shards(hub) == []
+
+
+def test_ctrl_c_does_not_wait_for_the_download(twenty):
+    has_returned, was_waiting = threading.Event(), []
+
+    def interrupt():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        was_waiting.append(not has_returned.wait(60))
+
+    twenty.after_download[SHARDS[0]] = interrupt
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(remote_shards, "_SECONDS_TO_STOP", 0)
+        checkpoint.quantize("org/m", "out", "w8a8")
+    assert was_waiting == []
+    has_returned.set()
+
+
+def test_a_request_for_a_range_waits_out_the_hubs_rate_limit(twenty, monkeypatch):
+    answer, waits = _Handler.do_GET, []
+
+    def answer_unless_limited(handler):
+        if SHARDS[3] in handler.path and sum(waits) < 200:
+            return handler._send(429, {"RateLimit": '"resolvers";r=0;t=200'})
+        return answer(handler)
+
+    monkeypatch.setattr(_Handler, "do_GET", answer_unless_limited)
+    monkeypatch.setattr("time.sleep", waits.append)
+    assert checkpoint.quantize("org/m", "out", "w8a8", dry_run=True).layers
 
 
 def test_an_error_that_quotes_the_token_is_told_without_it(twenty, monkeypatch):

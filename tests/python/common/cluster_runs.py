@@ -53,10 +53,14 @@ def wait_until(condition, seconds=120):
 
 
 def busy_workers():
-    """The processes of this test's own cluster that are in a task of lowcast's."""
+    return processes_named("ray::lowcast_task")
+
+
+def processes_named(title):
+    """Only among those of this test's own cluster."""
     found = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if "if_admitted" in " ".join(process.cmdline()):
+            if title in " ".join(process.cmdline()):
                 found.append(process)
     return found

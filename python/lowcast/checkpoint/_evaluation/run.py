@@ -1,9 +1,11 @@
 """`evaluate`, from its arguments to its result."""
 
+import errno
 import itertools
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -110,6 +112,17 @@ def evaluate(
     return evaluation
 
 
+@contextmanager
+def _naming_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        place = f"TMPDIR, which is {tempfile.gettempdir()}"
+        raise OSError(f"{error.strerror}; activations and shards need room in {place}") from None
+
+
 def _spare_inputs(plot: Path, data: Iterable[Path], checkpoints: Iterable[Checkpoint]) -> None:
     outputs.check_outputs({"--plot": plot}, data)
     for checkpoint in checkpoints:
@@ -140,6 +153,7 @@ def _measure(
     with (
         runner.working([each.source for each in (original, *others)], None),
         explained(f"{original.source.name}: cannot run the models on the text"),
+        _naming_a_full_disk(),
     ):
         qualities = measure(
             source,

@@ -3,7 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 from lowcast._files.safetensors import DTYPES
 from lowcast._models import roles
@@ -21,6 +23,7 @@ from lowcast.checkpoint._streamed import (
 )
 
 _POWERS_OF_TWO = DTYPES["F8_E8M0"]
+_SHARDS_AT_ONCE = 8
 _UNLIKE_GLOBAL_SCALES = "loaders fuse them under one global scale, and the source's differ"
 
 
@@ -37,11 +40,30 @@ def obstacle(source: Source, weight: StreamedTensor, scheme: Scheme) -> str | No
     if not _nests(scheme, coding, weight):
         height, width = coding.block
         return f"their blocks of {height}x{width} are not made of those of {scheme.description}"
-    if weight.column_order() is not None if source.is_readable else coding.is_reordered:
+    if weight.is_reordered() if source.is_readable else coding.is_reordered:
         return "the columns of each group lie apart (act-order), which the output cannot say"
     if scheme.symmetric and has_zero_points(source, weight):
         return f"they have zero points or negative scales, and {scheme.name} is symmetric here"
     return None
+
+
+def look_ahead(source: Source, schemes: Sequence[Scheme]) -> None:
+    """Has the tensors learn what `obstacle` will ask. On the hub, that is a request for each."""
+    by_shard: dict[Path, list[StreamedTensor]] = defaultdict(list)
+    for weight in source.tensors:
+        if (coding := weight.coding) and any(holds_codes(scheme, coding) for scheme in schemes):
+            by_shard[weight.path].append(weight)
+    pool = ThreadPoolExecutor(_SHARDS_AT_ONCE)
+    try:
+        for _ in pool.map(_learn, by_shard.values()):
+            pass
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _learn(weights: Sequence[StreamedTensor]) -> None:
+    for weight in weights:
+        weight.is_reordered(), weight.needs_zero_points()
 
 
 def has_zero_points(source: Source, weight: StreamedTensor) -> bool:

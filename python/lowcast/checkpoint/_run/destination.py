@@ -10,7 +10,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from lowcast._files.atomic_write import atomic_write
@@ -95,10 +95,12 @@ class Destination:
             first, is_whole, _ = seal.read_text("ascii", "replace").partition("\n")
             if is_whole and first != fingerprint:
                 cause = "other options, text, weights or versions" if fingerprint else "--data"
-                raise FileExistsError(
-                    f"{self.work_folder}: holds the unfinished work of a run with {cause}; run "
-                    "that command again to go on with it, or delete this folder to start anew"
-                )
+                # Without data the folder is not yet open, and that run may still be going.
+                with nullcontext() if fingerprint else self._lock():
+                    raise FileExistsError(
+                        f"{self.work_folder}: holds the unfinished work of a run with {cause}; run "
+                        "that command again to go on with it, or delete this folder to start anew"
+                    )
 
     def room(self) -> int:
         """The bytes that the work folder can hold, with those that it has already."""
@@ -112,17 +114,11 @@ class Destination:
 
         An error leaves the folder for the next run, if a shard or a block is finished.
         """
-        import filelock  # Only now, as every command imports this module.
-
         self._check_work_folder()
         self.work_folder.parent.mkdir(parents=True, exist_ok=True)
         # Closed to other users, since its files get their permissions only at the end.
         self.work_folder.mkdir(0o700, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.work_folder / _LOCK).acquire(blocking=False)
-        except filelock.Timeout:
-            raise OSError(f"{self._name}: another conversion is writing it") from None
-        with lock:
+        with self._lock():
             if self._replaced.exists() and self.output.exists() and not self._path.exists():
                 self._replaced.rename(self._path)  # That run was killed between its two renames.
             remove(self._replaced)
@@ -154,7 +150,10 @@ class Destination:
 
     def take(self, shard: str, fingerprint: str, errors: Errors) -> None:
         """Adds a shard that was expected, and is now whole, to the output."""
-        (self.scratch / shard).replace(self.output / shard)
+        (self.scratch / shard).replace(path := self.output / shard)
+        with path.open("rb") as written:
+            if not written.read(1):
+                raise OSError(f"{self.work_folder}: a node wrote {shard}, and it is empty here")
         with atomic_write(self._record_path(shard)) as file:
             record = {"identity": self._identity(shard, fingerprint), "errors": errors}
             file.write(json.dumps(record).encode())
@@ -183,6 +182,14 @@ class Destination:
             if path.name != _LOCK:
                 remove(path)
         remove(self.work_folder)
+
+    def _lock(self) -> AbstractContextManager[object]:
+        import filelock  # Only now, as every command imports this module.
+
+        try:
+            return filelock.FileLock(self.work_folder / _LOCK).acquire(blocking=False)
+        except filelock.Timeout:
+            raise OSError(f"{self._name}: another conversion is writing it") from None
 
     def _has_results(self) -> bool:
         return any(self.output.glob("*.safetensors")) or any(self.fitting.glob(f"*/{SEAL}"))

@@ -38,6 +38,9 @@ class _Task:
     def _ready(self) -> Iterator[tuple[str, list[Job]]]:
         if self.remote:
             self.remote.keep(self.needed)
+            # Wait for it here, where Ctrl-C is heard, and not in the threads of the pieces.
+            with self.remote.opened(self.needed[0]):
+                pass
         for name, jobs in self.shards.items():
             yield name, measuring.settle(jobs, self.global_scales)
 

@@ -66,7 +66,7 @@ class DecodedTensor(StreamedTensor):
         parts: All that it takes from the files: the codes, the scales, and then any others.
     """
 
-    __slots__ = ("_coding", "_extras", "_has_negative_scales", "_scale")
+    __slots__ = ("_coding", "_extras", "_has_negative_scales", "_is_reordered", "_scale")
 
     def __init__(
         self,
@@ -82,6 +82,7 @@ class DecodedTensor(StreamedTensor):
         self._scale = parts[1]
         self._extras = extras
         self._has_negative_scales = None if extras.signed_scales else False
+        self._is_reordered: bool | None = None
         self._coding = self._with_extras(coding)
 
     def _with_extras(self, coding: Coding) -> Coding:
@@ -131,8 +132,13 @@ class DecodedTensor(StreamedTensor):
     def needs_zero_points(self) -> bool:
         return self._coding.has_zero_points or self._is_signed()
 
+    def is_reordered(self) -> bool:
+        if self._is_reordered is None:
+            self._is_reordered = super().is_reordered()
+        return self._is_reordered
+
     def column_order(self) -> Array | None:
-        if (stored := self._extras.groups) is None:
+        if (stored := self._extras.groups) is None or self._is_reordered is False:
             return None
         groups, usual = stored.read(), np.arange(self.columns) // self._coding.block[1]
         if (groups == usual).all() or (groups == -1).all():  # It is -1 until it is first set.

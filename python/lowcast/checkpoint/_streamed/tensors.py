@@ -94,6 +94,9 @@ class StreamedTensor(ABC):
         """For each column of the codes, its place among the values. None if they are in order."""
         return None
 
+    def is_reordered(self) -> bool:
+        return self.column_order() is not None
+
     def smooth_scales(self) -> Array | None:
         """What multiplies each column of the input. `read` folds it in, and the codes do not."""
         return None

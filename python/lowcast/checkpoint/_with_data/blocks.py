@@ -43,7 +43,7 @@ def fit_blocks(
     # A worker that has no text may still solve layers.
     most = max(len(batches(windows)), *map(len, map(model.layer_names, range(model.block_count))))
     runner.as_team(work, most, lambda amount, _: advance(amount))
-    state.refresh()
+    state.catch_up(model.block_count)
 
 
 def _fit_share(
@@ -58,7 +58,7 @@ def _fit_share(
 ) -> None:
     """A worker's part in the rest of the fit. The leader keeps the state."""
     known = state.finished
-    start = worker.once(state.refresh)
+    start = worker.once(partial(state.catch_up, known))
     if worker.leads and start > known:  # An earlier team got so far.
         worker.advance(start - known)
     if start == model.block_count:

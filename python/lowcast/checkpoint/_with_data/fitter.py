@@ -11,6 +11,7 @@ from importlib.metadata import version
 from rich.filesize import decimal as size
 
 from lowcast._files.model_folder import ModelFolder
+from lowcast._files.remote_shards import fit_in_cache
 from lowcast._files.safetensors import Tensor
 from lowcast.checkpoint._data.find import Data
 from lowcast.checkpoint._explain import needing_the_extra
@@ -58,6 +59,11 @@ class DataFitter:
     def prepare(self, plan: Plan, folder: ModelFolder, runner: Runner) -> Report:
         self._runner = runner
         budget = self._budget(plan)
+        if budget and plan.source.remote and not fit_in_cache([plan.source.remote]):
+            raise ValueError(
+                f"{plan.source.name}: --size reads the whole model for each input, and the hub's "
+                "cache has no room for it; download it to a larger disk, and name that folder"
+            )
         report = budget.planned(plan.report) if budget else plan.report
         with quiet_transformers(keep_bars=False):
             model = self._model(plan.source)

@@ -7,6 +7,8 @@ and holds the size and the time of every file.
 import dataclasses
 import hashlib
 import json
+import socket
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,8 @@ _LAYERS_FILE = "layers.safetensors"
 _VECTORS_FILE = "vectors.safetensors"
 _CHOICE = "choice"
 _RESULTS = "result-"
+# NFS keeps what it knows of a folder for up to a minute.
+_SECONDS_TO_APPEAR = 90
 
 
 class State:
@@ -36,14 +40,27 @@ class State:
         # It derives from the user's text.
         folder.mkdir(0o700, exist_ok=True)
         flush(folder.parent)
-        self.refresh()
-
-    def refresh(self) -> int:
-        """Counts the finished blocks, of which another process may have added some."""
-        flush(self._folder)  # To open a folder makes a network's file system look at it anew.
         self.finished = self._last_start()
         self._tidy()
-        return self.finished
+
+    def catch_up(self, known: int) -> int:
+        """Counts the blocks, of which other processes have finished at least `known`.
+
+        A network's file system may show them late, and they must not then pass for damaged.
+        """
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        while (finished := self._last_start()) < known:
+            if time.monotonic() > deadline:
+                raise OSError(
+                    f"{self._folder}: {known} blocks were saved, and {socket.gethostname()} finds "
+                    f"only {finished} whole; all nodes must see the same files, sizes and times"
+                )
+            time.sleep(1)
+        self.finished = finished
+        for index in range(finished, self._block_count):
+            remove(self._block(index))
+            remove(self.streams(index + 1))
+        return finished
 
     def streams(self, index: int) -> Path:
         """The folder of those that stand before this block."""
@@ -157,7 +174,8 @@ class State:
     def _stamp(self, folder: Path) -> object:
         files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != SEAL)
         statuses = {path.relative_to(folder).as_posix(): path.stat() for path in files}
-        stamps = {name: (each.st_size, each.st_mtime_ns) for name, each in statuses.items()}
+        # In whole seconds, since two mounts of one store may differ in the rest.
+        stamps = {name: (each.st_size, int(each.st_mtime)) for name, each in statuses.items()}
         return _VERSION, self._fingerprint, folder.name, stamps
 
 

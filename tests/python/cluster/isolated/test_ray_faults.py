@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
+import ray
 
 from checkpoint_files import contents, llama, write_model
 from cluster_runs import (
@@ -16,6 +18,7 @@ from cluster_runs import (
     assert_same_files,
     busy_workers,
     kill_node,
+    processes_named,
     save_runnable,
     wait_until,
 )
@@ -64,11 +67,11 @@ def test_a_dead_node_costs_only_its_shard(cluster, hub):
         # Three downloads that wait for each other are on three nodes.
         together = threading.Barrier(3, lambda: kill_node(cluster, node))
 
-        def hold(name):
+        def delay(name):
             if name in SHARDS and node in cluster.worker_nodes:
                 together.wait(120)
 
-        hub.before_download = hold
+        hub.before_download = delay
         assert checkpoint.quantize("org/m", "out", "w8a8", ray="auto").cluster.nodes == 3
     assert_same_files("out", "expected")
     assert repeated_downloads(hub) == 1
@@ -81,6 +84,47 @@ def test_a_shard_that_always_kills_its_worker_ends_the_run(hub):
         checkpoint.quantize("org/m", "out", "w8a8", ray="auto")
     del hub.before_download
     assert checkpoint.quantize("org/m", "out", "w8a8").resumed_shards >= 6
+
+
+@pytest.mark.large
+def test_so_does_one_that_ray_kills_for_lack_of_memory(cluster, hub):
+    # Only the new node is free, and by its threshold any task takes too much.
+    holders = [hold(1) for _ in range(2)]
+    settings = {"RAY_memory_usage_threshold": "0.001", "RAY_memory_monitor_refresh_ms": "100"}
+    hub.before_download = lambda name: name in SHARDS and time.sleep(5)
+    with another_node(cluster, env_vars=settings), pytest.raises(ConnectionError, match="4 times"):
+        checkpoint.quantize("org/m", "out", "w8a8", ray="auto")
+    del holders
+
+
+def test_the_actor_that_carries_progress_may_die(hub):
+    def kill_it():
+        killed.extend(wait_until(lambda: processes_named("ray::Post")))
+        for process in killed:
+            process.kill()
+
+    killed, hub.after_download[SHARDS[2]] = [], kill_it
+    checkpoint.quantize("org/m", "out", "w8a8", ray="auto")
+    assert killed
+    assert_same_files("out", "expected")
+
+
+def hold(cpus):
+    """Other work, which lasts as long as the result does."""
+    actor = ray.remote(num_cpus=cpus)(type("Other", (), {})).remote()
+    ray.get(actor.__ray_ready__.remote())
+    return actor
+
+
+def test_a_fit_takes_what_other_work_leaves(caplog, monkeypatch):
+    monkeypatch.setattr("lowcast.checkpoint._run.on_ray.capacity._SECONDS_TO_SETTLE", 1)
+    save_runnable(num_hidden_layers=1)
+    other = hold(0.1)
+    report = fit("out", ray="auto")
+    ray.kill(other)
+    assert "Other work holds a part of the cluster. Workers: 1." in caplog.text
+    assert report.cluster.exchanged_bytes == 0
+    assert all(layer.fitted for layer in report.layers)
 
 
 def test_a_killed_driver_goes_on_without_ray(hub):
@@ -151,12 +195,13 @@ def test_after_a_node_dies_the_others_share_its_text(cluster, caplog):
 
 
 @pytest.mark.large
-def test_a_dead_worker_costs_eval_only_its_share():
+def test_a_dead_worker_costs_eval_only_its_share(caplog):
     save_runnable(num_hidden_layers=40)
     checkpoint.quantize("source", "out", "w4a16")
     arguments, options = ("source", "out", "text.txt"), {"length": 64, "ray": "auto"}
     on_block = once_after("measuring", 1, lambda: busy_workers()[0].kill())
     disturbed = checkpoint.evaluate(*arguments, **options, on_block=on_block)
+    assert caplog.text.count("Its task is given to another") == 1
     assert disturbed == checkpoint.evaluate(*arguments, **options)
 
 

@@ -10,10 +10,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+# What this process has been found to meet. A model's shards are many, and so are its tasks.
+_met: set[str] = set()
+
 
 class Needs(NamedTuple):
     """What the driver has, and so each node must."""
 
+    # Random, so that no command relies on what was found for another.
+    command: str
     versions: Mapping[str, str]
     # By their absolute paths, as `stamp` gives them.
     files: Mapping[str, object]
@@ -56,8 +61,10 @@ def objection(needs: Needs) -> str | None:
 
 def if_admitted(needs: Needs, function: str, *arguments: Any) -> tuple[str | None, Any]:
     """Any objection, or else the result of that function of `task`. Nodes may join at any time."""
-    if found := objection(needs):
-        return found, None
+    if (key := repr(needs)) not in _met:
+        if found := objection(needs):
+            return found, None
+        _met.add(key)
     from lowcast.checkpoint._run.on_ray import task
 
     return None, getattr(task, function)(*arguments)

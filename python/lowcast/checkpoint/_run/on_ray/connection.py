@@ -1,7 +1,9 @@
 """Joins a Ray cluster that is running. It never starts one."""
 
 import logging
+import signal
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import urlsplit
@@ -25,13 +27,19 @@ def joined(address: str) -> Iterator[None]:
         yield
         return
     head = _head(address)
-    with explained(f"--ray {address}: no cluster answers at {head}"):
-        # Ray itself would try for many minutes.
+    try:  # Ray itself would try for many minutes.
         place = urlsplit(f"//{head}")
         socket.create_connection((place.hostname, place.port or 0), _SECONDS_TO_CONNECT).close()
+    except (OSError, ValueError) as error:
+        raise ConnectionError(
+            f"--ray {address}: no cluster answers at {head} ({error}); start Ray, or omit --ray"
+        ) from None
+    on_kill = signal.getsignal(signal.SIGTERM)
     try:
-        with explained(f"--ray {address}: cannot join the cluster from this machine"):
+        with explained(f"--ray {address}: cannot join the cluster, of which this must be a node"):
             ray.init(head, log_to_driver=False, logging_level=logging.ERROR)
+        if on_kill is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_kill)  # Ray's own prints a stack, as for a crash.
         yield
     finally:
         ray.shutdown()
@@ -48,8 +56,6 @@ def _head(address: str) -> str:
     except ValueError:
         head = None
     if head is None or "://" in head:
-        raise ValueError(
-            f"--ray takes {_AUTO} or the head's HOST:PORT, not {address!r}; run this command on a "
-            "node of the cluster, or submit it as a Ray job"
-        )
+        advice = "; run this on a node, or submit it as a Ray job" if "://" in address else ""
+        raise ValueError(f"--ray takes {_AUTO} or the head's HOST:PORT, not {address!r}{advice}")
     return str(head)

@@ -1,11 +1,11 @@
 """Divides a cluster's processors among workers of one size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import ray
-
 from lowcast.checkpoint._run.stream import MOST_THREADS
+
+_LEAST_USE = 0.75
 
 
 class Node(NamedTuple):
@@ -31,30 +31,20 @@ class Layout(NamedTuple):
         """For a task. The libraries read their numbers of threads as they are imported."""
         names = "LOWCAST_NUM_THREADS", "OMP_NUM_THREADS"
         environment = {"env_vars": dict.fromkeys(names, str(self.threads))}
-        return {"num_cpus": self.threads, "num_gpus": self.gpus, "runtime_env": environment}
+        resources = {"num_cpus": self.threads, "num_gpus": self.gpus}
+        # Ray would retry a task that is out of memory for ever, so `Tasks` does the counting.
+        return resources | {"runtime_env": environment, "max_retries": 0}
 
 
-def living_nodes() -> list[Node]:
-    """Those that take work. The head of a large cluster usually takes none."""
-    nodes = (_node(entry) for entry in ray.nodes() if entry["Alive"])
-    return [node for node in nodes if node.cpus]
-
-
-def choose_layout(nodes: Sequence[Node], device: str | None) -> Layout:
+def choose_layout(nodes: Sequence[Node], device: str | None) -> Layout | None:
+    """None if these have no place for a worker."""
     if device == "cuda":
-        if not any(node.gpus for node in nodes):
-            raise ValueError("--device cuda: no node of the Ray cluster has a GPU")
-        return Layout(max(min(node.cpus // node.gpus for node in nodes if node.gpus), 1), 1)
+        shares = [node.cpus // node.gpus for node in nodes if node.gpus]
+        return Layout(max(min(shares), 1), 1) if shares else None
     if not nodes:
-        raise ValueError("no node of the Ray cluster has a CPU for tasks")
-    # A team goes at the pace of its slowest, so nodes that are smaller than most are left out.
-    sizes = sorted(node.cpus for node in nodes for _ in range(node.cpus))
-    size = sizes[(len(sizes) - 1) // 2]
-    # A model's block is in each worker's memory, so a node is not divided for that.
+        return None
+    # A team goes at the pace of its slowest, and each worker holds a block. So workers are alike,
+    # and as large as they can be without leaving much idle.
+    used = {node.cpus: node.cpus * Layout(node.cpus, 0).places(nodes) for node in nodes}
+    size = max(size for size, cpus in used.items() if cpus >= _LEAST_USE * max(used.values()))
     return Layout(size if device else size // -(-size // MOST_THREADS), 0)
-
-
-def _node(entry: Mapping[str, Any]) -> Node:
-    name = f"{entry['NodeManagerAddress']} ({entry['NodeID'][:8]})"
-    cpus, gpus = (int(entry["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
-    return Node(entry["NodeID"], name, cpus, gpus)

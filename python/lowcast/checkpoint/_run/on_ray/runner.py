@@ -1,8 +1,8 @@
 """The runner that gives the work to Ray."""
 
 import logging
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -21,8 +21,9 @@ from lowcast._files.hub_requests import Access
 from lowcast._files.remote_shards import RemoteShards
 from lowcast.checkpoint._report import Cluster
 from lowcast.checkpoint._run.on_ray import admission, post
+from lowcast.checkpoint._run.on_ray.capacity import Capacity, living_nodes, wait_for_a_node
 from lowcast.checkpoint._run.on_ray.connection import joined
-from lowcast.checkpoint._run.on_ray.layout import Layout, Node, choose_layout, living_nodes
+from lowcast.checkpoint._run.on_ray.layout import Layout, Node
 from lowcast.checkpoint._run.on_ray.task import LostPeerError, Order
 from lowcast.checkpoint._run.on_ray.tasks import DeadWorkerError, Tally, Tasks, fetched
 from lowcast.checkpoint._run.runner import Result, Runner, Work, remote_shards
@@ -36,9 +37,7 @@ _log = logging.getLogger("lowcast")
 
 # A task that dies more often than this is likely the cause, as one that is out of memory is.
 _RETRIES = 3
-# An autoscaler may need this long to replace a node.
-_SECONDS_WITHOUT_NODES = 600
-_SECONDS_IN_SILENCE = 30
+_SECONDS_TO_RESERVE = 10
 _SECONDS_TO_CLEAR_UP = 10
 _MOST_WAITING_CALLS = 100_000
 
@@ -63,12 +62,14 @@ class RayRunner(Runner):
     def __init__(self, device: str | None, office: Any) -> None:
         super().__init__(device)
         self._post = office
-        self._function = ray.remote(admission.if_admitted)
+        self._on_a_cpu = ray.remote(admission.if_admitted)
+        # A process keeps the GPU that it first used, and that GPU's memory.
+        self._on_a_gpu = ray.remote(max_calls=1)(admission.if_admitted)
         libraries = ["lowcast", *(["torch", "transformers"] if device else [])]
-        self._needs = admission.Needs(admission.versions(libraries), {})
+        self._needs = admission.Needs(secrets.token_hex(8), admission.versions(libraries), {})
         self._models: list[RemoteShards] = []
-        nodes = living_nodes()
-        self._layout = choose_layout(nodes, device)
+        self._capacity = Capacity(device)
+        self._layout, nodes = self._capacity.whole()
         used = [node for node in nodes if self._layout.places_on(node)]
         self._cluster = Cluster(len(used), self._layout.places(used), self._layout.threads)
 
@@ -98,23 +99,26 @@ class RayRunner(Runner):
     def each(
         self, works: Iterable[Work[Result]], on_advance: OnAdvance
     ) -> Iterator[tuple[int, Result]]:
-        layout = self._layout._replace(gpus=0)
+        if not (works := list(works)):
+            return
+        layout = self._capacity.free()[0]._replace(gpus=0)
         with self._tasks(Tally(on_advance)) as tasks, _giving_up():
+            function = self._function(layout)
             for number, work in enumerate(works):
-                options = layout.options() | {"max_retries": _RETRIES}
-                tasks.add(self._order(tasks, number), self._pickled(work), options)
-            yield from tasks.results(partial(_wait_for_a_node, layout))
+                tasks.add(function, self._order(tasks, number), self._pickled(work), _RETRIES)
+            yield from tasks.results(partial(wait_for_a_node, layout))
 
     def count_shares(self, most: int) -> int:
-        return min(_wait_for_a_node(self._layout), most)
+        self._layout, places = self._capacity.free()
+        return min(places, most)
 
     def in_shares(self, work: Work[Result], count: int, on_advance: OnAdvance) -> list[Result]:
-        pickled, options = ray.put(self._pickled(work)), self._layout.options()
+        pickled, function = ray.put(self._pickled(work)), self._function(self._layout)
         with self._tasks(Tally(on_advance)) as tasks, _giving_up():
             for rank in range(count):
                 order = self._order(tasks, rank)._replace(rank=rank, size=count, rereads=True)
-                tasks.add(order, pickled, options | {"max_retries": _RETRIES})
-            results = dict(tasks.results(partial(_wait_for_a_node, self._layout)))
+                tasks.add(function, order, pickled, _RETRIES)
+            results = dict(tasks.results(partial(wait_for_a_node, self._layout)))
         return [results[rank] for rank in range(count)]
 
     def as_team(self, work: Work[None], most: int, on_advance: OnAdvance) -> None:
@@ -136,9 +140,9 @@ class RayRunner(Runner):
             count = group.bundle_count
             for rank in range(count):
                 place = PlacementGroupSchedulingStrategy(group, rank)
-                options = self._layout.options() | {"max_retries": 0, "scheduling_strategy": place}
+                function = self._function(self._layout, scheduling_strategy=place)
                 order = self._order(tasks, rank)._replace(rank=rank, size=count, rereads=True)
-                tasks.add(order, pickled_work, options)
+                tasks.add(function, order, pickled_work, retries=0)
             for _ in tasks.results(partial(_refuse_broken, group)):
                 pass
         moved = self._cluster.exchanged_bytes + tasks.sent_bytes
@@ -147,12 +151,12 @@ class RayRunner(Runner):
     @contextmanager
     def _reserved(self, most: int) -> Iterator[Any]:
         """The places of a whole team at once, since a part of one could only wait for the rest."""
-        bundle = {"CPU": self._layout.threads} | ({"GPU": 1} if self._layout.gpus else {})
         while True:
             count = self.count_shares(most)
+            bundle = {"CPU": self._layout.threads} | ({"GPU": 1} if self._layout.gpus else {})
             group = placement_group([bundle] * count)
             try:
-                if _wait_for(group, lambda count=count: self.count_shares(most) == count):  # type: ignore[misc]
+                if any(group.wait(1) for _ in range(_SECONDS_TO_RESERVE)):
                     yield group
                     return
             finally:
@@ -166,17 +170,19 @@ class RayRunner(Runner):
 
     def _on_each_node(self, needs: admission.Needs) -> dict[Node, Any]:
         """Checks each, and removes what killed tasks have left there."""
-        options = self._layout.options() | {"num_cpus": 0, "num_gpus": 0}
-        return {
-            node: self._function.options(
-                **options, scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)
-            ).remote(needs, "remove_abandoned")
-            for node in living_nodes()
-            if node.cpus >= self._layout.threads
-        }
+        layout, tasks = self._layout._replace(gpus=0), {}
+        for node in living_nodes():
+            there = NodeAffinitySchedulingStrategy(node.id, soft=False)
+            function = self._function(layout, num_cpus=0, scheduling_strategy=there)
+            tasks[node] = function.remote(needs, "remove_abandoned")
+        return tasks
+
+    def _function(self, layout: Layout, **options: Any) -> Any:
+        function = self._on_a_gpu if layout.gpus else self._on_a_cpu
+        return function.options(**layout.options() | options, name="lowcast_task")
 
     def _tasks(self, tally: Tally) -> Tasks:
-        return Tasks(self._function, self._post, self._needs, tally)
+        return Tasks(self._post, self._needs, tally)
 
     def _order(self, tasks: Tasks, number: int) -> Order:
         """The token goes out only if there is something to download."""
@@ -192,28 +198,6 @@ def _to_the_end(work: Work[None], worker: Worker) -> None:
     """A worker's messages go when it does, so it waits until the others have read them."""
     work(worker)
     worker.gather(None)
-
-
-def _wait_for_a_node(layout: Layout) -> int:
-    """The number of places for workers, once there is any."""
-    deadline = time.monotonic() + _SECONDS_WITHOUT_NODES
-    if not layout.places(living_nodes()):
-        _log.warning("The cluster has no node left for this work. Waiting for one.")
-    while not (places := layout.places(living_nodes())):
-        if time.monotonic() > deadline:
-            raise ConnectionError("the Ray cluster has no node left; the same command goes on")
-        time.sleep(1)
-    return places
-
-
-def _wait_for(group: Any, still_fits: Callable[[], bool]) -> bool:
-    seconds = 0
-    while not group.wait(1):
-        if not still_fits():
-            return False
-        if (seconds := seconds + 1) == _SECONDS_IN_SILENCE:
-            _log.warning("Waiting for other work to leave the cluster's processors.")
-    return True
 
 
 def _refuse_broken(group: Any) -> None:

@@ -1,11 +1,13 @@
 """The driver's side of some tasks that it has given to Ray: their results and their progress."""
 
 import itertools
+import logging
 import pickle
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
@@ -21,6 +23,7 @@ _SECONDS_PER_HEALTH_CHECK = 5
 _SECONDS_TO_CANCEL = 10
 
 _runs = itertools.count()
+_log = logging.getLogger("lowcast")
 
 
 class DeadWorkerError(ConnectionError):
@@ -44,14 +47,14 @@ class Tally:
 class Tasks:
     """A context that cancels those which are unfinished when it ends."""
 
-    def __init__(self, function: Any, post: Any, needs: admission.Needs, tally: Tally) -> None:
+    def __init__(self, post: Any, needs: admission.Needs, tally: Tally) -> None:
         self.run = next(_runs)
         self.sent_bytes = 0
-        self._function = function
         self._post = post
         self._needs = needs
         self._tally = tally
-        self._pending: dict[Any, int] = {}
+        # Each with its number, the function that starts it, and how often it may start again.
+        self._pending: dict[Any, tuple[int, Callable[[], Any], int]] = {}
 
     def __enter__(self) -> "Tasks":
         return self
@@ -66,9 +69,11 @@ class Tasks:
                 count = len(self._pending)
                 ray.wait(list(self._pending), num_returns=count, timeout=_SECONDS_TO_CANCEL)
 
-    def add(self, order: Order, pickled_work: Any, options: dict[str, Any]) -> None:
+    def add(self, function: Any, order: Order, pickled_work: Any, retries: int) -> None:
+        """`function` is `if_admitted` as Ray's remote function, with its options."""
         arguments = self._needs, "run", self._post, pickle.dumps(order), pickled_work
-        self._pending[self._function.options(**options).remote(*arguments)] = order.number
+        start = partial(function.remote, *arguments)
+        self._pending[start()] = order.number, start, retries
 
     def results(self, check_health: Callable[[], object]) -> Iterator[tuple[int, Any]]:
         """As they come. `check_health` is to raise an error if waiting is of no use."""
@@ -76,10 +81,17 @@ class Tasks:
         while self._pending:
             finished, _ = ray.wait(list(self._pending), timeout=_SECONDS_PER_LOOK)
             for task in finished:
-                number = self._pending.pop(task)
-                yield number, self._value(number, task)
-            for number, done in fetched(self._post.news.remote(self.run)).items():
-                self._tally.note(number, done)
+                number, start, retries = self._pending.pop(task)
+                try:
+                    yield number, self._value(number, task)
+                except DeadWorkerError:
+                    if not retries:
+                        raise
+                    _log.warning("A worker died. Its task is given to another.")
+                    self._pending[start()] = number, start, retries - 1
+            with suppress(DeadWorkerError):  # Ray starts the post again.
+                for number, done in fetched(self._post.news.remote(self.run)).items():
+                    self._tally.note(number, done)
             if self._pending and time.monotonic() - checked >= _SECONDS_PER_HEALTH_CHECK:
                 checked = time.monotonic()
                 check_health()
