@@ -5,10 +5,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import ray
 
 from checkpoint_files import contents
 from fitted_runs import write_narrow_text
+from lowcast import checkpoint
 from text_models import save_model
 
 # Four batches, and one more that is held out.
@@ -23,6 +25,13 @@ def save_runnable(family="llama", **changes):
 def assert_same_files(folder, expected):
     assert contents(Path(folder)) == contents(Path(expected))
     assert not Path(f"{folder}.lowcast-partial").exists()
+
+
+def assert_as_good(folder, expected):
+    """By the hidden state. A tiny model's divergence is that of a few tokens routed otherwise."""
+    measured = checkpoint.evaluate("source", [folder, expected], "text.txt", length=64)
+    ours, theirs = (each.quality.block_errors[-1] for each in measured.checkpoints)
+    assert ours == pytest.approx(theirs, rel=0.1)
 
 
 @contextmanager

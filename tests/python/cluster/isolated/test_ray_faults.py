@@ -15,6 +15,7 @@ from checkpoint_files import contents, llama, write_model
 from cluster_runs import (
     WITH_DATA,
     another_node,
+    assert_as_good,
     assert_same_files,
     busy_workers,
     kill_node,
@@ -191,7 +192,8 @@ def test_after_a_node_dies_the_others_share_its_text(cluster, caplog):
         report = fit("out", ray="auto", on_block=on_block)
     assert "A worker died" in caplog.text
     assert {layer.tokens for layer in report.layers} == {WITH_DATA["tokens"]}
-    assert report.held_out.kl == pytest.approx(fit("expected").held_out.kl, rel=0.25)
+    fit("expected")
+    assert_as_good("out", "expected")
 
 
 @pytest.mark.large
@@ -218,4 +220,5 @@ def test_a_fit_goes_on_with_another_number_of_workers(first, then):
     report = fit("out", ray=then)
     assert 1 <= report.fitting.resumed_blocks < 12
     assert {layer.tokens for layer in report.layers} == {WITH_DATA["tokens"]}
-    assert report.held_out.kl == pytest.approx(fit("expected").held_out.kl, rel=0.25)
+    fit("expected")
+    assert_as_good("out", "expected")
