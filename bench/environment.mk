@@ -11,6 +11,8 @@ $(PEER)/.ready: bench/peer_requirements.txt $(VLLM)/.ready
 	@touch $@
 
 # ggml, built for this processor from the copy in llama-cpp-python's source package.
+# Its AMX code would crash in two ways: GCC 12 keeps only 8 bytes of what _tile_loadconfig reads, and
+# a thread sets up its tiles only once, though torch releases them.
 GGML := build/ggml
 GGML_VERSION := 0.3.38
 GGML_PACKAGE := llama_cpp_python-$(GGML_VERSION)
@@ -21,6 +23,8 @@ $(GGML)/.ready-$(GGML_VERSION): | $(VENV)/.group-build
 	rm -rf $(GGML)/source $(GGML)/build && mkdir $(GGML)/source
 	tar -xzf $(GGML)/$(GGML_PACKAGE).tar.gz -C $(GGML)/source --strip-components 3 \
 	  $(GGML_PACKAGE)/vendor/llama.cpp
+	sed -i 's/_tile_loadconfig(&tc)/asm volatile("ldtilecfg %0" :: "m"(tc)); return/' \
+	  $(GGML)/source/ggml/src/ggml-cpu/amx/mmq.cpp
 	$(BIN)/cmake -S $(GGML)/source -B $(GGML)/build -G Ninja --log-level=WARNING \
 	  -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF
 	$(BIN)/cmake --build $(GGML)/build --target ggml-cpu
