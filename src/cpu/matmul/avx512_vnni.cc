@@ -1,8 +1,11 @@
-// VNNI adds four products of unsigned and signed bytes to each lane, exactly.
+// VNNI adds four products of unsigned and signed bytes to each lane, exactly. AMX comes only
+// with it, and leaves the scaling to the same code.
 #include "cpu/matmul/instruction_set.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
+
+#include "cpu/matmul/amx_permission.h"
 
 LOWCAST_BEGIN_INSTRUCTIONS("avx2,fma,f16c,avx512f,avx512vl,avx512dq,avx512bw,avx512vnni")
 namespace lowcast::cpu::matmul::avx512_vnni {
@@ -50,6 +53,16 @@ LOWCAST_INLINE Words add_signed_products(Words sums, Words weights, Words x) {
 }
 
 #include "cpu/matmul/table-inl.h"
+// Each of these needs those before it.
+#include "cpu/matmul/amx_tiles-inl.h"
+//
+#include "cpu/matmul/amx_rows-inl.h"
+
+constexpr AmxKernels kAmxKernels{
+    .integers = integers_on_amx,
+    .exact = kOnAmx<AmxTiles<Format::Int8, Totals::Exact, kAmxDepth / kStepColumns>>,
+    .multiply_rows = multiply_rows,
+};
 
 }  // namespace
 }  // namespace lowcast::cpu::matmul::avx512_vnni
@@ -63,6 +76,13 @@ const MatmulKernels* avx512_vnni_kernels() {
   // Row kernels of 16 lanes, which these go with, need the rest of AVX-512.
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512vnni")) return &avx512_vnni::kKernels;
+#endif
+  return nullptr;
+}
+
+const AmxKernels* amx_kernels() {
+#ifdef __x86_64__
+  if (may_use_amx()) return &avx512_vnni::kAmxKernels;
 #endif
   return nullptr;
 }

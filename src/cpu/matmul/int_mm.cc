@@ -1,4 +1,5 @@
-// The weight is not packed, so each band packs the panels that it is about to use.
+// The weight is not packed, so each band packs the panels that it is about to use. AMX takes
+// its rows as they lie.
 #include <algorithm>
 #include <cstring>
 
@@ -41,6 +42,35 @@ void multiply_plain_rows(const MatmulKernels& kernels, const IntMmTask& task, Sp
   });
 }
 
+void copy_totals(const IntMmTask& task, Span tokens, Span rows, const int32_t* totals) {
+  for (int64_t token = tokens.begin; token < tokens.end; ++token, totals += kStripRows) {
+    std::memcpy(task.out + (token * task.rows + rows.begin) * sizeof(int32_t), totals,
+                rows.size() * sizeof(int32_t));
+  }
+}
+
+void multiply_rows_on_amx(const Runtime& runtime, const AmxKernels& amx, const IntMmTask& task,
+                          std::span<const Band> bands) {
+  const int64_t panel_bytes = amx_panel_bytes(task.columns);
+  const Scratch<std::byte> x(runtime.scratch, ceil_div(task.tokens, kPanelRows) * panel_bytes);
+  runtime.split(task.tokens, kPanelRows, task.tokens * task.columns, [&](Span some) {
+    some.for_each_tile(kPanelRows, [&](Span tokens) {
+      std::byte* panel = &x[tokens.begin / kPanelRows * panel_bytes];
+      std::memset(panel + panel_bytes - amx_panel_bytes(1), 0, amx_panel_bytes(1));
+      fill_signed_panel(
+          {task.x + tokens.begin * task.columns, tokens.size(), task.columns, task.columns}, panel);
+    });
+  });
+  for_each_strip(runtime, bands, task.rows, task.columns, [&](const Band& band, Span panels) {
+    const OffStackArray<int32_t, kBandTokens * kStripRows> totals;
+    const Span rows = rows_of(task, panels);
+    amx.multiply_rows(
+        {task.weight + rows.begin * task.row_stride, task.row_stride, rows.size(), task.columns},
+        &x[band.tokens.begin / kPanelRows * panel_bytes], band.tokens.size(), totals->data());
+    copy_totals(task, band.tokens, rows, totals->data());
+  });
+}
+
 /// Rows are packed a panel at a time, and columns a strip at a time, so that either way the weight
 /// is read in long pieces.
 int64_t rows_at_once(const IntMmTask& task) {
@@ -53,7 +83,9 @@ void multiply_strip(const IntegerKernels& kernels, const IntMmTask& task, std::s
   std::fill_n(room->totals.begin(), band.tokens.size() * kStripRows, 0);
   const int64_t panel_bytes = kPackedBytes / rows_at_once(task) * kPanelRows + kCacheLine;
   Tile tile{};
+  tile.panel_bytes = panel_bytes;
   tile.runs = runs.data();
+  const int64_t rows_in_tile = kernels.tiles.take_bands() ? kStripRows : kPanelRows;
   for (const Run& run : runs) {
     tile.first_run = &run - runs.data();
     tile.end_run = tile.first_run + 1;
@@ -67,29 +99,30 @@ void multiply_strip(const IntegerKernels& kernels, const IntMmTask& task, std::s
         codes.pitch = task.column_stride;
         fill_panels_from_columns(codes, panel_bytes, room->panels.data());
       }
-      tile.codes = room->panels.data();
-      for (int64_t row = some.begin; row < some.end; row += kPanelRows, tile.codes += panel_bytes) {
+      for (int64_t row = some.begin; row < some.end; row += rows_in_tile) {
+        tile.codes = &room->panels[(row - some.begin) / kPanelRows * panel_bytes];
+        tile.panels = ceil_div(std::min(rows_in_tile, some.end - row), kPanelRows);
         band.for_each_tile([&](Span tokens) {
           x.select(tokens, tile);
           tile.totals = reinterpret_cast<std::byte*>(
               &room->totals[(tokens.begin - band.tokens.begin) * kStripRows + row - rows.begin]);
-          kernels.tiles.by_tokens[tokens.size()](tile);
+          kernels.tiles.kernel_for(tile)(tile);
         });
       }
     });
   }
-  for (int64_t i = 0; i < band.tokens.size(); ++i) {
-    std::memcpy(task.out + ((band.tokens.begin + i) * task.rows + rows.begin) * sizeof(int32_t),
-                &room->totals[i * kStripRows], rows.size() * sizeof(int32_t));
-  }
+  copy_totals(task, band.tokens, rows, room->totals.data());
 }
 
 }  // namespace
 
 void run(const Runtime& runtime, const IntMmTask& task) {
   const MatmulKernels& kernels = kernels_beside(*runtime.kernels);
+  const AmxKernels* amx = amx_beside(*runtime.kernels, task.tokens);
+  const IntegerKernels& exact = amx ? amx->exact : kernels.exact;
   std::pmr::vector<Band> bands(runtime.scratch);
-  add_bands({0, task.tokens}, kernels.exact.tiles.most_tokens, 0, bands);
+  add_bands({0, task.tokens}, exact.tiles.most_tokens, 0, bands);
+  if (task.column_stride == 1 && amx) return multiply_rows_on_amx(runtime, *amx, task, bands);
   if (task.column_stride == 1 && task.tokens <= kMostPlainTokens) {
     return for_each_strip(runtime, bands, task.rows, task.columns, [&](const Band&, Span panels) {
       multiply_plain_rows(kernels, task, rows_of(task, panels));
@@ -99,9 +132,9 @@ void run(const Runtime& runtime, const IntMmTask& task) {
                           Format::Int8, DType::Float32, ZeroPoints::None};
   const auto runs = runs_of(shape, kPackedBytes / rows_at_once(task), runtime.scratch);
   const ArrangedTokens x(runtime, {{task.x, DType::Int8}, task.tokens, task.columns}, runs, bands,
-                         kernels.exact.arrangement);
+                         exact.arrangement);
   for_each_strip(runtime, bands, task.rows, task.columns, [&](const Band& band, Span panels) {
-    multiply_strip(kernels.exact, task, runs, x, band, rows_of(task, panels));
+    multiply_strip(exact, task, runs, x, band, rows_of(task, panels));
   });
 }
 

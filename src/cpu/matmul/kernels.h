@@ -13,6 +13,8 @@ namespace lowcast::cpu::matmul {
 
 /// The totals of a token are gathered for this many rows of the weight at a time.
 inline constexpr int64_t kStripRows = 8 * kPanelRows;
+/// The most tokens that pass over a strip of the weight together. Every size of tile divides it.
+inline constexpr int64_t kBandTokens = 96;
 
 /// Columns that share their scales. A step that a run ends within is in the next run too, and x is
 /// 0 in the part of it that belongs to the other.
@@ -48,13 +50,18 @@ struct Arrangement {
   int32_t offset;      ///< What it finds added to each of the weight's codes.
   bool splits_parity;  ///< A step has its even columns first, as the low nibbles do.
   /// `start` is two int16: one for the first half of each four codes, and one for the second.
-  bool starts_in_halves;
-  bool needs_leftovers;
+  bool starts_in_halves = false;
+  bool needs_leftovers = false;
+  /// The steps of a token that lie side by side. A run's headers take the room of as many, and only
+  /// the last run may need zeros to make up a whole number of them.
+  int32_t steps_together = 1;
 };
 
 struct Tile {
   const std::byte* codes;  ///< The panel's, from the first run's first step on.
   int64_t panel_bytes;
+  int64_t panels;
+  int64_t tokens;
   const Run* runs;  ///< All of the row's.
   int64_t first_run;
   int64_t end_run;
@@ -75,9 +82,11 @@ inline constexpr int64_t kScalesOfPanel = kMostGroups * kPanelRows;
 
 using TileKernel = void(const Tile& tile);
 
-/// Kernels take tiles of `most` tokens, and of each smaller power of two.
+/// Kernels take tiles of `most` tokens, and of each smaller power of two. Those that take a whole
+/// band take any number.
 constexpr int64_t tile_size(int64_t tokens, int64_t most) {
-  return tokens >= most ? most : static_cast<int64_t>(std::bit_floor<uint64_t>(tokens));
+  if (tokens >= most) return most;
+  return most == kBandTokens ? tokens : static_cast<int64_t>(std::bit_floor<uint64_t>(tokens));
 }
 
 struct TileKernels {
@@ -86,9 +95,14 @@ struct TileKernels {
   int64_t most_tokens;
   std::array<TileKernel*, kMostTokens + 1> by_tokens;
   /// One token by several panels. Memory serves several streams faster than one, and their sums do
-  /// not wait for each other.
+  /// not wait for each other. Kernels that take a band have only this one, for any panels.
   TileKernel* wide;
   int64_t wide_panels;
+
+  bool take_bands() const { return most_tokens == kBandTokens; }
+  TileKernel* kernel_for(const Tile& tile) const {
+    return take_bands() || tile.panels > 1 ? wide : by_tokens[tile.tokens];
+  }
 };
 
 struct IntegerKernels {
@@ -108,7 +122,7 @@ struct FloatKernels {
 struct PlainRows {
   const std::byte* first;
   int64_t pitch;  ///< In bytes.
-  int64_t count;  ///< From 1 to kPlainRows.
+  int64_t count;  ///< At least 1.
   int64_t columns;
 };
 
@@ -123,14 +137,31 @@ struct MatmulKernels {
   /// Their `codes` are what `expand` wrote.
   TileKernels expanded;
 
-  /// These write kPlainRows sums for a token.
+  /// These take kPlainRows at most, and write that many sums for a token.
   void (*dot_codes)(const PlainRows& rows, const std::byte* x, int32_t* sums);
   /// For one token or two, whose sums are kStripRows apart.
   void (*dot_halves)(const PlainRows& rows, DType dtype, const float* x, int64_t tokens,
                      float* sums);
 };
 
+/// The columns that AMX multiplies at once, or kActivationBlock where x has a scale for each block.
+inline constexpr int64_t kAmxDepth = 64;
+
+constexpr int64_t amx_panel_bytes(int64_t columns) {
+  return ceil_div(columns, kAmxDepth) * kAmxDepth * kPanelRows;
+}
+
+/// What AMX does better, given several tokens. Runs must begin at multiples of its depth.
+struct AmxKernels {
+  IntegerKernels (*integers)(Format format, bool has_zero_points, bool in_blocks);
+  IntegerKernels exact;
+  /// For up to kStripRows, and a band whose signed codes are in panels of `amx_panel_bytes`, padded
+  /// with 0. Each token's sums are kStripRows apart, and those of whole panels are written.
+  void (*multiply_rows)(const PlainRows& rows, const std::byte* x, int64_t tokens, int32_t* sums);
+};
+
 // Each is null unless both the build and the processor have its instructions.
+const AmxKernels* amx_kernels();
 const MatmulKernels* avx512_vnni_kernels();
 const MatmulKernels* avx2_kernels();
 const MatmulKernels* neon_dot_kernels();
@@ -138,5 +169,7 @@ const MatmulKernels& portable_kernels();
 
 /// The best that go with these row kernels.
 const MatmulKernels& kernels_beside(const Kernels& rows);
+/// Null if AMX does not go with them, or would gain nothing for so few tokens.
+const AmxKernels* amx_beside(const Kernels& rows, int64_t tokens);
 
 }  // namespace lowcast::cpu::matmul

@@ -35,9 +35,7 @@ class Product {
         kernels_(kernels_beside(rows_)),
         has_zero_points_(layout_.zero_points != ZeroPoints::None),
         is_integer_(task.has_integer_sums()),
-        integers_(is_integer_ ? kernels_.integers(layout_.format, has_zero_points_,
-                                                  static_cast<bool>(task.block_scale))
-                              : IntegerKernels{}),
+        integers_(is_integer_ ? find_integers() : IntegerKernels{}),
         floats_(kernels_.floats(layout_.format, has_zero_points_)),
         runs_(
             runs_of(layout_, is_integer_ ? task.run_length() : kLongestFloatRun, runtime.scratch)),
@@ -57,17 +55,20 @@ class Product {
     tile.panel_bytes = layout_.panel_bytes;
     tile.runs = runs_.data();
     tile.has_float_zero_points = layout_.zero_points == ZeroPoints::Float;
-    const bool is_one_tile = band.tokens.size() <= band.most_in_tile && !expands(band.tokens);
+    const TileKernels& tiles = tiles_for(band.tokens);
+    const bool is_one_tile =
+        band.tokens.size() <= band.most_in_tile && !expands(band.tokens) && !tiles.take_bands();
     const int64_t most_steps = is_one_tile   ? INT32_MAX
                                : is_integer_ ? kSharedSteps
                                              : kExpandedSteps;
     const bool is_wide =
         band.tokens.size() == 1 && (!is_integer_ || layout_.panel_bytes >= kLeastStream);
-    const int64_t wide = is_wide ? tiles_for(band.tokens).wide_panels : 1;
+    const int64_t wide = is_wide || tiles.take_bands() ? tiles.wide_panels : 1;
     for (; tile.first_run < std::ssize(runs_); tile.first_run = tile.end_run) {
       tile.end_run = end_of_chunk(tile.first_run, most_steps);
       for (int64_t panel = panels.begin; panel < panels.end;) {
-        const Span some{panel, panel + (panel + wide <= panels.end ? wide : 1)};
+        const int64_t count = std::min(wide, panels.end - panel);
+        const Span some{panel, panel + (count == wide || tiles.take_bands() ? count : 1)};
         multiply_chunk(band, some, &room->totals[(panel - panels.begin) * kPanelRows], tile, *room);
         panel = some.end;
       }
@@ -76,6 +77,15 @@ class Product {
   }
 
  private:
+  IntegerKernels find_integers() const {
+    const bool in_blocks = static_cast<bool>(task_.block_scale);
+    const bool runs_suit_amx =
+        layout_.groups == 1 || layout_.group % (in_blocks ? kActivationBlock : kAmxDepth) == 0;
+    const AmxKernels* amx =
+        runs_suit_amx ? amx_beside(rows_, task_.tokens / std::ssize(task_.groups)) : nullptr;
+    return (amx ? amx->integers : kernels_.integers)(layout_.format, has_zero_points_, in_blocks);
+  }
+
   bool expands(Span tokens) const {
     return !is_integer_ && tokens.size() > floats_.decoding.most_tokens;
   }
@@ -132,6 +142,7 @@ class Product {
     const WeightGroup& weight = task_.groups[band.group];
     tile.codes = layout_.codes_of(weight.weight, panels.begin) +
                  runs_[tile.first_run].first_step * layout_.step_bytes;
+    tile.panels = panels.size();
     load_scales(weight, panels, tile, room);
     if (expands(band.tokens)) {
       floats_.expand(tile, room.expanded.data());
@@ -141,7 +152,7 @@ class Product {
     band.for_each_tile([&](Span tokens) {
       x_.select(tokens, tile);
       tile.totals = Sink::of(totals + (tokens.begin - band.tokens.begin) * kStripRows).data;
-      (panels.size() > 1 ? tiles.wide : tiles.by_tokens[tokens.size()])(tile);
+      tiles.kernel_for(tile)(tile);
     });
   }
 

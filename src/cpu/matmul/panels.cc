@@ -64,9 +64,9 @@ void weave_columns(const std::byte* from, int64_t pitch, std::byte* to) {
 
 /// Fills the lanes from byte `first` of each row on.
 template <class Lane>
-void fill_lanes(const FormatRow& format, const CodeMatrix& codes, int64_t first, std::byte* panel) {
+void fill_lanes(const FormatRow& format, uint32_t flip, const CodeMatrix& codes, int64_t first,
+                std::byte* panel) {
   constexpr int64_t kSize = sizeof(Lane);
-  const auto flip = static_cast<Lane>(flipped_bits(format));
   const int64_t given = format.bytes(codes.columns);
   const int64_t padded = format.bytes(ceil_div(codes.columns, kStepColumns) * kStepColumns);
   for (int64_t at = first; at < padded; at += kSize) {
@@ -77,7 +77,7 @@ void fill_lanes(const FormatRow& format, const CodeMatrix& codes, int64_t first,
       } else if (row < codes.rows && at < given) {
         std::memcpy(&lane, codes.data + row * codes.pitch + at, given - at);
       }
-      store_unaligned<Lane>(panel + at * kPanelRows, row, lane ^ flip);
+      store_unaligned<Lane>(panel + at * kPanelRows, row, static_cast<Lane>(lane ^ flip));
     }
   }
 }
@@ -96,10 +96,8 @@ void read_lanes(const FormatRow& format, const std::byte* panel, int64_t row, in
   std::memcpy(codes + whole * kSize, &last, bytes - whole * kSize);
 }
 
-}  // namespace
-
-void fill_panel(const FormatRow& format, const CodeMatrix& codes, std::byte* panel) {
-  const uint32_t flip = flipped_bits(format);
+void fill_flipped(const FormatRow& format, uint32_t flip, const CodeMatrix& codes,
+                  std::byte* panel) {
   const int64_t lane = lane_bytes(format);
   const int64_t pitch = codes.pitch;
   const int64_t whole = codes.rows < kPanelRows ? 0 : format.bytes(codes.columns) / kLine * kLine;
@@ -113,7 +111,17 @@ void fill_panel(const FormatRow& format, const CodeMatrix& codes, std::byte* pan
       }
     }
   }
-  (lane == 2 ? fill_lanes<uint16_t> : fill_lanes<uint32_t>)(format, codes, whole, panel);
+  (lane == 2 ? fill_lanes<uint16_t> : fill_lanes<uint32_t>)(format, flip, codes, whole, panel);
+}
+
+}  // namespace
+
+void fill_panel(const FormatRow& format, const CodeMatrix& codes, std::byte* panel) {
+  fill_flipped(format, flipped_bits(format), codes, panel);
+}
+
+void fill_signed_panel(const CodeMatrix& codes, std::byte* panel) {
+  fill_flipped(row_of(Format::Int8), 0, codes, panel);
 }
 
 void fill_panels_from_columns(const CodeMatrix& codes, int64_t panel_bytes, std::byte* panels) {

@@ -19,6 +19,9 @@ struct CodeMatrix {
 /// Fills a panel's codes from at most 16 rows that are `pitch` apart. Its padding stands for 0.
 void fill_panel(const FormatRow& format, const CodeMatrix& codes, std::byte* panel);
 
+/// The same for int8 codes that stay signed.
+void fill_signed_panel(const CodeMatrix& codes, std::byte* panel);
+
 /// Fills neighbouring panels, `panel_bytes` apart, from int8 codes whose columns are `pitch` apart.
 void fill_panels_from_columns(const CodeMatrix& codes, int64_t panel_bytes, std::byte* panels);
 

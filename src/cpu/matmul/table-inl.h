@@ -26,23 +26,25 @@ constexpr IntegerKernels kIntegers{
     Tiles::kArrangement,
     with_a_wide_tile<Tiles, kIntegerTile, std::min<int>(kIntegerTile, kMostPanels)>()};
 
-template <Format kFormat, Totals kTotals>
-IntegerKernels integers_of(bool in_blocks) {
-  constexpr bool kIsPacked = row_of(kFormat).packed();
-  return in_blocks ? kIntegers<IntegerTiles<kFormat, DotFor<kIsPacked, true>, kTotals>>
-                   : kIntegers<IntegerTiles<kFormat, DotFor<kIsPacked, false>, kTotals>>;
+template <class Choose>
+IntegerKernels with_totals(Format format, bool has_zero_points, Choose choose) {
+  using enum Format;
+  using enum Totals;
+  if (format == Float4E2M1FN) return choose.template operator()<Float4E2M1FN, Scaled>();
+  if (has_zero_points) {
+    return format == Int4 ? choose.template operator()<Int4, WithZeroPoints>()
+                          : choose.template operator()<Int8, WithZeroPoints>();
+  }
+  return format == Int4 ? choose.template operator()<Int4, Scaled>()
+                        : choose.template operator()<Int8, Scaled>();
 }
 
 inline IntegerKernels integers(Format format, bool has_zero_points, bool in_blocks) {
-  using enum Format;
-  using enum Totals;
-  if (format == Float4E2M1FN) return integers_of<Float4E2M1FN, Scaled>(in_blocks);
-  if (has_zero_points) {
-    return format == Int4 ? integers_of<Int4, WithZeroPoints>(in_blocks)
-                          : integers_of<Int8, WithZeroPoints>(in_blocks);
-  }
-  return format == Int4 ? integers_of<Int4, Scaled>(in_blocks)
-                        : integers_of<Int8, Scaled>(in_blocks);
+  return with_totals(format, has_zero_points, [&]<Format kFormat, Totals kTotals>() {
+    constexpr bool kIsPacked = row_of(kFormat).packed();
+    return in_blocks ? kIntegers<IntegerTiles<kFormat, DotFor<kIsPacked, true>, kTotals>>
+                     : kIntegers<IntegerTiles<kFormat, DotFor<kIsPacked, false>, kTotals>>;
+  });
 }
 
 template <Format kFormat, bool kHasZeroPoints = false,

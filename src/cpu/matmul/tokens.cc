@@ -81,8 +81,10 @@ ArrangedTokens::ArrangedTokens(const Runtime& runtime, const TokenSource& source
                                const std::optional<Arrangement>& arrangement)
     : source_(source), runs_(runs), arrangement_(arrangement) {
   const int64_t steps = runs.empty() ? 0 : runs.back().steps_before + runs.back().steps;
-  token_bytes_ = bytes_before(std::ssize(runs), steps);
-  bytes_ = {runtime.scratch, source.tokens * token_bytes_ + 1};
+  const int64_t together = arrangement ? arrangement->steps_together : 1;
+  token_bytes_ = bytes_before(std::ssize(runs), ceil_div(steps, together) * together);
+  // AMX reads 16 tokens, however many are left.
+  bytes_ = {runtime.scratch, source.tokens * token_bytes_ + 16 * kAmxDepth};
   if (!arrangement) is_finite_ = {runtime.scratch, source.tokens};
   if (arrangement && arrangement->needs_leftovers) {
     leftovers_pitch_ = 2 * steps + 1;
@@ -92,8 +94,12 @@ ArrangedTokens::ArrangedTokens(const Runtime& runtime, const TokenSource& source
     for (const Band& band : bands) {
       if (band.tokens.end <= some.begin || band.tokens.begin >= some.end) continue;
       band.for_each_tile([&](Span tile) {
-        if (tile.begin < some.begin || tile.begin >= some.end) return;
-        for (int64_t token = tile.begin; token < tile.end; ++token) {
+        // Threads share a tile only if its tokens do not share each cache line.
+        if (together == 1 && (tile.begin < some.begin || tile.begin >= some.end)) return;
+        const Span own = together == 1
+                             ? tile
+                             : Span{std::max(tile.begin, some.begin), std::min(tile.end, some.end)};
+        for (int64_t token = own.begin; token < own.end; ++token) {
           arrangement_ ? arrange_codes(tile, token) : arrange_floats(*runtime.kernels, tile, token);
         }
       });
@@ -107,17 +113,20 @@ void ArrangedTokens::arrange_codes(Span tile, int64_t token) const {
   const TokenSource source = source_;
   const std::byte* row = source.x.data + token * source.columns;
   const int64_t first_block = token * ceil_div(source.columns, kActivationBlock);
-  const int64_t pitch = tile.size() * kStepColumns;
-  std::byte* to = bytes_.data() + tile.begin * token_bytes_ + (token - tile.begin) * kStepColumns;
+  const int64_t together = arrangement.steps_together;
+  const int64_t place = (token - tile.begin) * kStepColumns;
+  const int64_t pitch = tile.size() * together * kStepColumns;
+  std::byte* to = bytes_.data() + tile.begin * token_bytes_ + place * together;
   Leftover* leftover = leftovers_.data() + token * leftovers_pitch_;
 
   int32_t index = 0;
   for (const Run run : runs_) {
-    std::byte* header = to;
+    std::byte* header = to - place * (together - 1);
     to += pitch;
+    int64_t beside = 0;
     int32_t first_halves = -512 * run.steps;
     int32_t second_halves = first_halves;
-    for (int32_t step = run.first_step; step < run.first_step + run.steps; ++step, to += pitch) {
+    for (int32_t step = run.first_step; step < run.first_step + run.steps; ++step) {
       uint64_t codes = codes_of_step(row, run, step * kStepColumns);
       if (arrangement.splits_parity) codes = even_columns(codes) | even_columns(codes >> 8) << 32;
       const uint64_t sums = sums_of_pairs(codes);
@@ -130,8 +139,12 @@ void ArrangedTokens::arrange_codes(Span tile, int64_t token) const {
                      static_cast<int32_t>(left >> (32 * half))};
         leftover += leftover->codes != 0 ? 1 : 0;
       }
-      store_unaligned(to, 0, codes ^ left);
+      store_unaligned(to, beside, codes ^ left);
+      if (++beside < together) continue;
+      beside = 0;
+      to += pitch;
     }
+    for (; beside != 0 && beside < together; ++beside) store_unaligned(to, beside, uint64_t{0});
     const int64_t block = first_block + run.begin / kActivationBlock;
     const float scale =
         source.block_scale ? load_unaligned<float>(source.block_scale.data, block) : 1;

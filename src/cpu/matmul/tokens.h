@@ -15,9 +15,6 @@ namespace lowcast::cpu::matmul {
 std::pmr::vector<Run> runs_of(const PackedShape& weight, int64_t run_length,
                               std::pmr::memory_resource* memory);
 
-/// The most tokens that pass over a strip of the weight together. Every size of tile divides it.
-inline constexpr int64_t kBandTokens = 96;
-
 /// Tokens that have the same weight, and the tiles that they are cut into.
 struct Band {
   Span tokens;
@@ -56,6 +53,7 @@ class ArrangedTokens {
   void select(Span tokens, Tile& tile) const {
     tile.x = bytes_.data() + tokens.begin * token_bytes_ +
              tokens.size() * bytes_before(tile.first_run, runs_[tile.first_run].steps_before);
+    tile.tokens = tokens.size();
     tile.leftovers = leftovers_.data() + tokens.begin * leftovers_pitch_;
     tile.leftovers_pitch = leftovers_pitch_;
   }
@@ -65,7 +63,7 @@ class ArrangedTokens {
 
  private:
   int64_t bytes_before(int64_t runs, int64_t steps) const {
-    return arrangement_ ? runs * int64_t{sizeof(RunHeader)} + steps * kStepColumns
+    return arrangement_ ? (runs * arrangement_->steps_together + steps) * kStepColumns
                         : steps * kStepColumns * int64_t{sizeof(float)};
   }
 
