@@ -12,7 +12,8 @@
 namespace lowcast::cpu::matmul {
 namespace {
 
-/// AMX makes the frames of signals larger, so Linux refuses if some thread's stack for them is small.
+/// AMX makes the frames of signals larger, so Linux refuses if some thread's stack for them is
+/// small.
 bool ask_for_amx() {
 #if defined(__x86_64__) && defined(__linux__)
   constexpr unsigned kTilesAndInt8 = 3U << 24;

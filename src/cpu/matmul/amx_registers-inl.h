@@ -1,9 +1,6 @@
 // AMX's eight registers, each of which holds a matrix. They are reached through assembly, since the
 // intrinsics of GCC 12 do not tell it which memory they read.
 
-/// The most rows of a register, and the side of a square of sums.
-inline constexpr int kSide = 16;
-
 /// Shapes the registers for products of `depth` columns, and afterwards puts back the shapes that
 /// the thread had. ggml, for one, sets its own only once.
 class MatrixRegisters {
@@ -54,7 +51,8 @@ struct Squares {
   LOWCAST_INLINE static void add(const Matrices& lefts, const Matrices& rights) {
     for_each([&]<int kLeft, int kRight>() {
       if constexpr (kRight == 0) fill<4 + kLeft>(lefts.first + kLeft * lefts.apart, lefts.pitch);
-      if constexpr (kLeft == 0) fill<6 + kRight>(rights.first + kRight * rights.apart, rights.pitch);
+      if constexpr (kLeft == 0)
+        fill<6 + kRight>(rights.first + kRight * rights.apart, rights.pitch);
       multiply<2 * kLeft + kRight, 4 + kLeft, 6 + kRight>();
     });
   }

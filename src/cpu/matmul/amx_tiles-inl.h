@@ -1,23 +1,6 @@
 // Integer sums on AMX. A tile is a whole band, and goes through the registers 32 tokens by two
 // panels at a time.
 
-#include "cpu/matmul/amx_registers-inl.h"
-
-/// Memory is asked for the next rows while these are multiplied. Each pass over these asks for its
-/// share, so that memory is never idle.
-struct Share {
-  Share(int64_t token, int64_t tokens, int64_t lines)
-      : begin(lines * (token / (2 * kSide)) / ceil_div(tokens, 2 * kSide)),
-        end(lines * (token / (2 * kSide) + 1) / ceil_div(tokens, 2 * kSide)) {}
-
-  LOWCAST_INLINE void fetch(const std::byte* first, int64_t pitch) const {
-    for (int64_t line = begin; line < end; ++line) __builtin_prefetch(first + line * pitch, 0, 2);
-  }
-
-  int64_t begin;
-  int64_t end;
-};
-
 /// The registers take kSteps of a run at once.
 template <Format kFormat, Totals kTotals, int kSteps>
 class AmxTiles {
@@ -33,10 +16,9 @@ class AmxTiles {
     const MatrixRegisters registers(kDepth);
     for (int panel = 0; panel < tile.panels; panel += 2) {
       for (int64_t token = 0; token < tile.tokens; token += 2 * kSide) {
-        with_squares(tile.tokens - token, (tile.panels - panel) * kPanelRows,
-                     [&]<int kLefts, int kPanels>() {
-                       multiply_part<kLefts, kPanels>(tile, token, panel);
-                     });
+        with_squares(
+            tile.tokens - token, (tile.panels - panel) * kPanelRows,
+            [&]<int kLefts, int kPanels>() { multiply_part<kLefts, kPanels>(tile, token, panel); });
       }
     }
   }
@@ -65,7 +47,7 @@ class AmxTiles {
     const Tile tile = given;  // Stores to the totals cannot change a copy.
     const Run first = tile.runs[tile.first_run];
     const int64_t tokens = std::min<int64_t>(tile.tokens - token, kLefts * kSide);
-    const Share share(token, tile.tokens, kSteps * Decoder::kStepBytes / kVectorBytes);
+    const Share share(token, 2 * kSide, tile.tokens, kSteps * Decoder::kStepBytes / kVectorBytes);
     Words room[kPanels][2 * kSteps];
     typename Registers::Sums sums;
 
@@ -112,6 +94,7 @@ template <class Tiles>
 constexpr IntegerKernels kOnAmx{Tiles::kArrangement,
                                 {.most_tokens = kBandTokens,
                                  .by_tokens = {},
+                                 .paired = {},
                                  .wide = Tiles::multiply,
                                  .wide_panels = kMostPanels}};
 

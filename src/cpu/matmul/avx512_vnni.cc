@@ -53,15 +53,24 @@ LOWCAST_INLINE Words add_signed_products(Words sums, Words weights, Words x) {
 }
 
 #include "cpu/matmul/table-inl.h"
-// Each of these needs those before it.
-#include "cpu/matmul/amx_tiles-inl.h"
-//
+// What only these vectors are wide enough for.
+#include "cpu/matmul/vnni_rows-inl.h"
+// AMX.
+#include "cpu/matmul/amx_registers-inl.h"
 #include "cpu/matmul/amx_rows-inl.h"
+#include "cpu/matmul/amx_tiles-inl.h"
+
+constexpr PlainRowsKernel kRowsKernel{.takes_signed_codes = false, .multiply = multiply_rows};
+constexpr MatmulKernels kVnniKernels = [] {
+  MatmulKernels kernels = kKernels;
+  kernels.plain_rows = &kRowsKernel;
+  return kernels;
+}();
 
 constexpr AmxKernels kAmxKernels{
     .integers = integers_on_amx,
     .exact = kOnAmx<AmxTiles<Format::Int8, Totals::Exact, kAmxDepth / kStepColumns>>,
-    .multiply_rows = multiply_rows,
+    .plain_rows = {.takes_signed_codes = true, .multiply = multiply_rows_on_amx},
 };
 
 }  // namespace
@@ -75,7 +84,7 @@ const MatmulKernels* avx512_vnni_kernels() {
 #ifdef __x86_64__
   // Row kernels of 16 lanes, which these go with, need the rest of AVX-512.
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512vnni")) return &avx512_vnni::kKernels;
+  if (__builtin_cpu_supports("avx512vnni")) return &avx512_vnni::kVnniKernels;
 #endif
   return nullptr;
 }

@@ -1,5 +1,5 @@
-// The weight is not packed, so each band packs the panels that it is about to use. AMX takes
-// its rows as they lie.
+// The weight is not packed, so each band packs the panels that it is about to use. Where a
+// kernel takes its rows as they lie, x is packed instead.
 #include <algorithm>
 #include <cstring>
 
@@ -49,22 +49,25 @@ void copy_totals(const IntMmTask& task, Span tokens, Span rows, const int32_t* t
   }
 }
 
-void multiply_rows_on_amx(const Runtime& runtime, const AmxKernels& amx, const IntMmTask& task,
-                          std::span<const Band> bands) {
-  const int64_t panel_bytes = amx_panel_bytes(task.columns);
+void multiply_by_packed_x(const Runtime& runtime, const PlainRowsKernel& kernel,
+                          const IntMmTask& task) {
+  std::pmr::vector<Band> bands(runtime.scratch);
+  add_bands({0, task.tokens}, kBandTokens, 0, bands);
+  const int64_t panel_bytes = token_panel_bytes(task.columns);
   const Scratch<std::byte> x(runtime.scratch, ceil_div(task.tokens, kPanelRows) * panel_bytes);
   runtime.split(task.tokens, kPanelRows, task.tokens * task.columns, [&](Span some) {
     some.for_each_tile(kPanelRows, [&](Span tokens) {
       std::byte* panel = &x[tokens.begin / kPanelRows * panel_bytes];
-      std::memset(panel + panel_bytes - amx_panel_bytes(1), 0, amx_panel_bytes(1));
-      fill_signed_panel(
-          {task.x + tokens.begin * task.columns, tokens.size(), task.columns, task.columns}, panel);
+      const CodeMatrix codes{task.x + tokens.begin * task.columns, tokens.size(), task.columns,
+                             task.columns};
+      kernel.takes_signed_codes ? fill_signed_panel(codes, panel)
+                                : fill_panel(row_of(Format::Int8), codes, panel);
     });
   });
   for_each_strip(runtime, bands, task.rows, task.columns, [&](const Band& band, Span panels) {
     const OffStackArray<int32_t, kBandTokens * kStripRows> totals;
     const Span rows = rows_of(task, panels);
-    amx.multiply_rows(
+    kernel.multiply(
         {task.weight + rows.begin * task.row_stride, task.row_stride, rows.size(), task.columns},
         &x[band.tokens.begin / kPanelRows * panel_bytes], band.tokens.size(), totals->data());
     copy_totals(task, band.tokens, rows, totals->data());
@@ -85,7 +88,8 @@ void multiply_strip(const IntegerKernels& kernels, const IntMmTask& task, std::s
   Tile tile{};
   tile.panel_bytes = panel_bytes;
   tile.runs = runs.data();
-  const int64_t rows_in_tile = kernels.tiles.take_bands() ? kStripRows : kPanelRows;
+  const int64_t rows_in_tile =
+      kernels.tiles.take_bands() ? kStripRows : kPanelRows * kernels.tiles.panels_of_tile();
   for (const Run& run : runs) {
     tile.first_run = &run - runs.data();
     tile.end_run = tile.first_run + 1;
@@ -118,11 +122,14 @@ void multiply_strip(const IntegerKernels& kernels, const IntMmTask& task, std::s
 
 void run(const Runtime& runtime, const IntMmTask& task) {
   const MatmulKernels& kernels = kernels_beside(*runtime.kernels);
-  const AmxKernels* amx = amx_beside(*runtime.kernels, task.tokens);
+  const AmxKernels* amx = task.tokens > kMostPlainTokens ? amx_beside(*runtime.kernels) : nullptr;
+  const PlainRowsKernel* plain_rows = amx ? &amx->plain_rows : kernels.plain_rows;
+  if (task.column_stride == 1 && task.tokens > kMostPlainTokens && plain_rows) {
+    return multiply_by_packed_x(runtime, *plain_rows, task);
+  }
   const IntegerKernels& exact = amx ? amx->exact : kernels.exact;
   std::pmr::vector<Band> bands(runtime.scratch);
   add_bands({0, task.tokens}, exact.tiles.most_tokens, 0, bands);
-  if (task.column_stride == 1 && amx) return multiply_rows_on_amx(runtime, *amx, task, bands);
   if (task.column_stride == 1 && task.tokens <= kMostPlainTokens) {
     return for_each_strip(runtime, bands, task.rows, task.columns, [&](const Band&, Span panels) {
       multiply_plain_rows(kernels, task, rows_of(task, panels));

@@ -30,16 +30,20 @@ template <Format kFormat, class Dot, Totals kTotals>
 struct IntegerTiles {
   using Decoder = IntegerDecoder<kFormat, Dot>;
 
-  template <int kTokens>
-  LOWCAST_INLINE static void add_step(const std::byte* step, const std::byte* x,
-                                      Words (&sums)[kTokens][kVectors]) {
+  template <int kTokens, int kPanels>
+  LOWCAST_INLINE static void add_step(const std::byte* step, int64_t panel_bytes,
+                                      const std::byte* x, Words (*sums)[kTokens][kVectors]) {
+    constexpr int kWidth = kPanels * kVectors;
     LOWCAST_UNROLL for (int half = 0; half < 2; ++half) {
-      Words weights[kVectors];
-      LOWCAST_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = Decoder::quad(step, half, v);
+      Words weights[kWidth];
+      LOWCAST_UNROLL for (int v = 0; v < kWidth; ++v) {
+        weights[v] = Decoder::quad(step + v / kVectors * panel_bytes, half, v % kVectors);
+      }
       LOWCAST_UNROLL for (int t = 0; t < kTokens; ++t) {
         const Words codes = splat(load<uint32_t>(x, 2 * t + half));
-        LOWCAST_UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[t][v] = Dot::add(sums[t][v], weights[v], codes);
+        LOWCAST_UNROLL for (int v = 0; v < kWidth; ++v) {
+          Words& sum = sums[v / kVectors][t][v % kVectors];
+          sum = Dot::add(sum, weights[v], codes);
         }
       }
     }
@@ -99,6 +103,8 @@ struct IntegerTiles {
     }
     const Run first = tile.runs[tile.first_run];
     const std::byte* x = tile.x;
+    constexpr bool kFetchesNextPanels = kTokens == kIntegerTile && kPanels == 2;
+    const std::byte* next = tile.codes + kPanels * tile.panel_bytes + tile.share_at;
     for (int64_t index = tile.first_run; index < tile.end_run; ++index) {
       const Run& run = tile.runs[index];
       const std::byte* headers = x;
@@ -118,8 +124,11 @@ struct IntegerTiles {
       do {
         LOWCAST_UNROLL for (int p = 0; p < kPanels; ++p) {
           fetch_ahead<kPanels>(step + p * tile.panel_bytes, Decoder::kStepBytes);
-          add_step<kTokens>(step + p * tile.panel_bytes, x, sums[p]);
+          if constexpr (kTokens == 1) add_step<1, 1>(step + p * tile.panel_bytes, 0, x, sums + p);
+          if constexpr (kFetchesNextPanels) __builtin_prefetch(next + p * tile.panel_bytes, 0, 2);
         }
+        if constexpr (kTokens > 1) add_step<kTokens, kPanels>(step, tile.panel_bytes, x, sums);
+        next += tile.share_of_step;
         x += kTokens * kStepColumns;
       } while ((step += Decoder::kStepBytes) != end);
 

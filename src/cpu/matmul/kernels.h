@@ -2,6 +2,7 @@
 // memory. Each multiplies a tile, which is a few tokens, by part of a panel.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -73,6 +74,11 @@ struct Tile {
   const std::byte* x;  ///< From the first run on.
   const Leftover* leftovers;
   int64_t leftovers_pitch;
+  /// The tiles of a band take turns to ask memory for the next panels, so that it is never idle.
+  /// This one starts `share_at` bytes into their codes, and goes on by `share_of_step` in each
+  /// step.
+  int64_t share_at;
+  int64_t share_of_step;
   std::byte* totals;  ///< Added to. Each token has kStripRows, of float32 or of int32.
 };
 
@@ -94,14 +100,19 @@ struct TileKernels {
 
   int64_t most_tokens;
   std::array<TileKernel*, kMostTokens + 1> by_tokens;
+  /// The same by two panels, which share each load of x. Null unless there are registers enough.
+  std::array<TileKernel*, kMostTokens + 1> paired;
   /// One token by several panels. Memory serves several streams faster than one, and their sums do
   /// not wait for each other. Kernels that take a band have only this one, for any panels.
   TileKernel* wide;
   int64_t wide_panels;
 
   bool take_bands() const { return most_tokens == kBandTokens; }
+  int64_t panels_of_tile() const { return paired[1] != nullptr ? 2 : 1; }
   TileKernel* kernel_for(const Tile& tile) const {
-    return take_bands() || tile.panels > 1 ? wide : by_tokens[tile.tokens];
+    if (take_bands() || tile.panels > 2) return wide;
+    if (tile.panels == 1) return by_tokens[tile.tokens];
+    return panels_of_tile() == 2 ? paired[tile.tokens] : wide;
   }
 };
 
@@ -124,9 +135,25 @@ struct PlainRows {
   int64_t pitch;  ///< In bytes.
   int64_t count;  ///< At least 1.
   int64_t columns;
+
+  PlainRows part(int64_t row, int64_t most) const {
+    return {first + row * pitch, pitch, std::min(count - row, most), columns};
+  }
 };
 
 inline constexpr int64_t kPlainRows = 4;
+
+/// A panel of 16 tokens has room for whole cache lines of each.
+constexpr int64_t token_panel_bytes(int64_t columns) {
+  return ceil_div(columns, 64) * 64 * kPanelRows;
+}
+
+/// Multiplies up to kStripRows of int8 as they lie, by a band that is packed as a weight would be.
+struct PlainRowsKernel {
+  bool takes_signed_codes;
+  /// Each token's sums are kStripRows apart. It writes those of whole panels.
+  void (*multiply)(const PlainRows& rows, const std::byte* x, int64_t tokens, int32_t* sums);
+};
 
 struct MatmulKernels {
   /// With `in_blocks`, no run is longer than kActivationBlock, and no code of x is -128.
@@ -142,22 +169,17 @@ struct MatmulKernels {
   /// For one token or two, whose sums are kStripRows apart.
   void (*dot_halves)(const PlainRows& rows, DType dtype, const float* x, int64_t tokens,
                      float* sums);
+  const PlainRowsKernel* plain_rows = nullptr;  ///< Not every instruction set has one.
 };
 
 /// The columns that AMX multiplies at once, or kActivationBlock where x has a scale for each block.
 inline constexpr int64_t kAmxDepth = 64;
 
-constexpr int64_t amx_panel_bytes(int64_t columns) {
-  return ceil_div(columns, kAmxDepth) * kAmxDepth * kPanelRows;
-}
-
 /// What AMX does better, given several tokens. Runs must begin at multiples of its depth.
 struct AmxKernels {
   IntegerKernels (*integers)(Format format, bool has_zero_points, bool in_blocks);
   IntegerKernels exact;
-  /// For up to kStripRows, and a band whose signed codes are in panels of `amx_panel_bytes`, padded
-  /// with 0. Each token's sums are kStripRows apart, and those of whole panels are written.
-  void (*multiply_rows)(const PlainRows& rows, const std::byte* x, int64_t tokens, int32_t* sums);
+  PlainRowsKernel plain_rows;
 };
 
 // Each is null unless both the build and the processor have its instructions.
@@ -169,7 +191,7 @@ const MatmulKernels& portable_kernels();
 
 /// The best that go with these row kernels.
 const MatmulKernels& kernels_beside(const Kernels& rows);
-/// Null if AMX does not go with them, or would gain nothing for so few tokens.
-const AmxKernels* amx_beside(const Kernels& rows, int64_t tokens);
+/// Null if AMX does not go with them.
+const AmxKernels* amx_beside(const Kernels& rows);
 
 }  // namespace lowcast::cpu::matmul

@@ -18,6 +18,10 @@ constexpr int64_t kExpandedSteps = kLongestFloatRun / kStepColumns;
 /// Shorter panels are read faster one after the other, as one stream.
 constexpr int64_t kLeastStream = 16 << 10;
 
+/// AMX takes as long for one token as for 16.
+constexpr int64_t kLeastAmxTokens = 3;
+constexpr int64_t kLeastAmxTokensInBlocks = 9;
+
 struct Room {
   alignas(kCacheLine) std::array<float, kBandTokens * kStripRows> totals;
   alignas(kCacheLine) std::array<float, kMostPanels * kScalesOfPanel> scales;
@@ -54,6 +58,8 @@ class Product {
     Tile tile{};
     tile.panel_bytes = layout_.panel_bytes;
     tile.runs = runs_.data();
+    tile.share_of_step =
+        ceil_div(layout_.step_bytes, ceil_div(band.tokens.size(), band.most_in_tile));
     tile.has_float_zero_points = layout_.zero_points == ZeroPoints::Float;
     const TileKernels& tiles = tiles_for(band.tokens);
     const bool is_one_tile =
@@ -61,9 +67,7 @@ class Product {
     const int64_t most_steps = is_one_tile   ? INT32_MAX
                                : is_integer_ ? kSharedSteps
                                              : kExpandedSteps;
-    const bool is_wide =
-        band.tokens.size() == 1 && (!is_integer_ || layout_.panel_bytes >= kLeastStream);
-    const int64_t wide = is_wide || tiles.take_bands() ? tiles.wide_panels : 1;
+    const int64_t wide = panels_at_once(tiles, band.tokens.size());
     for (; tile.first_run < std::ssize(runs_); tile.first_run = tile.end_run) {
       tile.end_run = end_of_chunk(tile.first_run, most_steps);
       for (int64_t panel = panels.begin; panel < panels.end;) {
@@ -81,9 +85,16 @@ class Product {
     const bool in_blocks = static_cast<bool>(task_.block_scale);
     const bool runs_suit_amx =
         layout_.groups == 1 || layout_.group % (in_blocks ? kActivationBlock : kAmxDepth) == 0;
-    const AmxKernels* amx =
-        runs_suit_amx ? amx_beside(rows_, task_.tokens / std::ssize(task_.groups)) : nullptr;
+    const bool has_tokens_enough = task_.tokens / std::ssize(task_.groups) >=
+                                   (in_blocks ? kLeastAmxTokensInBlocks : kLeastAmxTokens);
+    const AmxKernels* amx = runs_suit_amx && has_tokens_enough ? amx_beside(rows_) : nullptr;
     return (amx ? amx->integers : kernels_.integers)(layout_.format, has_zero_points_, in_blocks);
+  }
+
+  int64_t panels_at_once(const TileKernels& tiles, int64_t tokens) const {
+    if (tiles.take_bands()) return tiles.wide_panels;
+    if (tokens > 1) return tiles.panels_of_tile();
+    return !is_integer_ || layout_.panel_bytes >= kLeastStream ? tiles.wide_panels : 1;
   }
 
   bool expands(Span tokens) const {
@@ -149,10 +160,14 @@ class Product {
       tile.codes = Source::of(room.expanded.data()).data;
     }
     const TileKernels& tiles = tiles_for(band.tokens);
+    const int64_t steps = runs_[tile.end_run - 1].first_step + runs_[tile.end_run - 1].steps -
+                          runs_[tile.first_run].first_step;
+    tile.share_at = 0;
     band.for_each_tile([&](Span tokens) {
       x_.select(tokens, tile);
       tile.totals = Sink::of(totals + (tokens.begin - band.tokens.begin) * kStripRows).data;
       tiles.kernel_for(tile)(tile);
+      tile.share_at += steps * tile.share_of_step;
     });
   }
 

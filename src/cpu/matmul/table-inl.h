@@ -4,18 +4,19 @@
 #include "cpu/matmul/integer_tiles-inl.h"
 #include "cpu/matmul/plain_rows-inl.h"
 
-template <class Tiles, int kTokens>
+template <class Tiles, int kTokens, bool kPairs = false>
 constexpr TileKernels tiles_of() {
   TileKernels kernels{};
-  if constexpr (kTokens > 1) kernels = tiles_of<Tiles, tile_size(kTokens - 1, kTokens)>();
+  if constexpr (kTokens > 1) kernels = tiles_of<Tiles, tile_size(kTokens - 1, kTokens), kPairs>();
   kernels.most_tokens = kTokens;
   kernels.by_tokens[kTokens] = Tiles::template multiply<kTokens>;
+  if constexpr (kPairs) kernels.paired[kTokens] = Tiles::template multiply<kTokens, 2>;
   return kernels;
 }
 
-template <class Tiles, int kTokens, int kPanels>
+template <class Tiles, int kTokens, int kPanels, bool kPairs = false>
 constexpr TileKernels with_a_wide_tile() {
-  TileKernels kernels = tiles_of<Tiles, kTokens>();
+  TileKernels kernels = tiles_of<Tiles, kTokens, kPairs>();
   kernels.wide = Tiles::template multiply<1, kPanels>;
   kernels.wide_panels = kPanels;
   return kernels;
@@ -24,7 +25,8 @@ constexpr TileKernels with_a_wide_tile() {
 template <class Tiles>
 constexpr IntegerKernels kIntegers{
     Tiles::kArrangement,
-    with_a_wide_tile<Tiles, kIntegerTile, std::min<int>(kIntegerTile, kMostPanels)>()};
+    with_a_wide_tile<Tiles, kIntegerTile, std::min<int>(kIntegerTile, kMostPanels),
+                     kVectors == 1>()};
 
 template <class Choose>
 IntegerKernels with_totals(Format format, bool has_zero_points, Choose choose) {

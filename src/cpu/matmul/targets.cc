@@ -12,9 +12,8 @@ const MatmulKernels& kernels_beside(const Kernels& rows) {
   return portable_kernels();
 }
 
-const AmxKernels* amx_beside(const Kernels& rows, int64_t tokens) {
-  constexpr int64_t kLeastTokens = 5;
-  return tokens >= kLeastTokens && rows.name == "AVX3_DL" ? amx_kernels() : nullptr;
+const AmxKernels* amx_beside(const Kernels& rows) {
+  return rows.name == "AVX3_DL" ? amx_kernels() : nullptr;
 }
 
 }  // namespace lowcast::cpu::matmul
