@@ -54,6 +54,7 @@ LOWCAST_INLINE Words add_signed_products(Words sums, Words weights, Words x) {
 
 #include "cpu/matmul/table-inl.h"
 // What only these vectors are wide enough for.
+#include "cpu/matmul/avx512_squares-inl.h"
 #include "cpu/matmul/vnni_rows-inl.h"
 // AMX.
 #include "cpu/matmul/amx_registers-inl.h"
@@ -63,6 +64,8 @@ LOWCAST_INLINE Words add_signed_products(Words sums, Words weights, Words x) {
 constexpr PlainRowsKernel kRowsKernel{.takes_signed_codes = false, .multiply = multiply_rows};
 constexpr MatmulKernels kVnniKernels = [] {
   MatmulKernels kernels = kKernels;
+  kernels.dot_codes = dot_few_tokens;
+  kernels.most_dot_tokens = 24;
   kernels.plain_rows = &kRowsKernel;
   return kernels;
 }();

@@ -1,6 +1,7 @@
 // The weight is not packed, so each band packs the panels that it is about to use. Where a
 // kernel takes its rows as they lie, x is packed instead.
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "cpu/backend.h"
@@ -14,8 +15,8 @@ namespace {
 using namespace matmul;
 
 constexpr int64_t kPackedBytes = 64 << 10;
-/// Up to this many, packing would take longer than it saves.
-constexpr int64_t kMostPlainTokens = 3;
+/// AMX takes as long for one token as for 16.
+constexpr int64_t kLeastAmxTokens = 5;
 
 struct Room {
   alignas(kCacheLine) std::array<int32_t, kBandTokens * kStripRows> totals;
@@ -28,20 +29,6 @@ Span rows_of(const IntMmTask& task, Span panels) {
   return {panels.begin * kPanelRows, std::min(panels.end * kPanelRows, task.rows)};
 }
 
-void multiply_plain_rows(const MatmulKernels& kernels, const IntMmTask& task, Span rows) {
-  rows.for_each_tile(kPlainRows, [&](Span some) {
-    const PlainRows plain{task.weight + some.begin * task.row_stride, task.row_stride, some.size(),
-                          task.columns};
-    for (int64_t token = 0; token < task.tokens; ++token) {
-      std::array<int32_t, kPlainRows> sums;
-      kernels.dot_codes(plain, task.x + token * task.columns, sums.data());
-      for (int64_t i = 0; i < some.size(); ++i) {
-        store_unaligned(task.out, token * task.rows + some.begin + i, sums[i]);
-      }
-    }
-  });
-}
-
 void copy_totals(const IntMmTask& task, Span tokens, Span rows, const int32_t* totals) {
   for (int64_t token = tokens.begin; token < tokens.end; ++token, totals += kStripRows) {
     std::memcpy(task.out + (token * task.rows + rows.begin) * sizeof(int32_t), totals,
@@ -49,10 +36,22 @@ void copy_totals(const IntMmTask& task, Span tokens, Span rows, const int32_t* t
   }
 }
 
-void multiply_by_packed_x(const Runtime& runtime, const PlainRowsKernel& kernel,
-                          const IntMmTask& task) {
+/// `token_bytes` is what each token takes in `x`.
+void multiply_plain_rows(const Runtime& runtime, RowsKernel* kernel, const IntMmTask& task,
+                         const std::byte* x, int64_t token_bytes) {
   std::pmr::vector<Band> bands(runtime.scratch);
   add_bands({0, task.tokens}, kBandTokens, 0, bands);
+  for_each_strip(runtime, bands, task.rows, task.columns, [&](const Band& band, Span panels) {
+    const OffStackArray<int32_t, kBandTokens * kStripRows> totals;
+    const Span rows = rows_of(task, panels);
+    kernel({task.weight + rows.begin * task.row_stride, task.row_stride, rows.size(), task.columns},
+           x + band.tokens.begin * token_bytes, band.tokens.size(), totals->data());
+    copy_totals(task, band.tokens, rows, totals->data());
+  });
+}
+
+void multiply_by_packed_x(const Runtime& runtime, const PlainRowsKernel& kernel,
+                          const IntMmTask& task) {
   const int64_t panel_bytes = token_panel_bytes(task.columns);
   const Scratch<std::byte> x(runtime.scratch, ceil_div(task.tokens, kPanelRows) * panel_bytes);
   runtime.split(task.tokens, kPanelRows, task.tokens * task.columns, [&](Span some) {
@@ -64,14 +63,7 @@ void multiply_by_packed_x(const Runtime& runtime, const PlainRowsKernel& kernel,
                                 : fill_panel(row_of(Format::Int8), codes, panel);
     });
   });
-  for_each_strip(runtime, bands, task.rows, task.columns, [&](const Band& band, Span panels) {
-    const OffStackArray<int32_t, kBandTokens * kStripRows> totals;
-    const Span rows = rows_of(task, panels);
-    kernel.multiply(
-        {task.weight + rows.begin * task.row_stride, task.row_stride, rows.size(), task.columns},
-        &x[band.tokens.begin / kPanelRows * panel_bytes], band.tokens.size(), totals->data());
-    copy_totals(task, band.tokens, rows, totals->data());
-  });
+  multiply_plain_rows(runtime, kernel.multiply, task, x.data(), panel_bytes / kPanelRows);
 }
 
 /// Rows are packed a panel at a time, and columns a strip at a time, so that either way the weight
@@ -122,19 +114,17 @@ void multiply_strip(const IntegerKernels& kernels, const IntMmTask& task, std::s
 
 void run(const Runtime& runtime, const IntMmTask& task) {
   const MatmulKernels& kernels = kernels_beside(*runtime.kernels);
-  const AmxKernels* amx = task.tokens > kMostPlainTokens ? amx_beside(*runtime.kernels) : nullptr;
-  const PlainRowsKernel* plain_rows = amx ? &amx->plain_rows : kernels.plain_rows;
-  if (task.column_stride == 1 && task.tokens > kMostPlainTokens && plain_rows) {
-    return multiply_by_packed_x(runtime, *plain_rows, task);
+  const AmxKernels* amx = task.tokens >= kLeastAmxTokens ? amx_beside(*runtime.kernels) : nullptr;
+  if (task.column_stride == 1) {
+    if (amx) return multiply_by_packed_x(runtime, amx->plain_rows, task);
+    if (task.tokens <= kernels.most_dot_tokens) {
+      return multiply_plain_rows(runtime, kernels.dot_codes, task, task.x, task.columns);
+    }
+    if (kernels.plain_rows) return multiply_by_packed_x(runtime, *kernels.plain_rows, task);
   }
   const IntegerKernels& exact = amx ? amx->exact : kernels.exact;
   std::pmr::vector<Band> bands(runtime.scratch);
   add_bands({0, task.tokens}, exact.tiles.most_tokens, 0, bands);
-  if (task.column_stride == 1 && task.tokens <= kMostPlainTokens) {
-    return for_each_strip(runtime, bands, task.rows, task.columns, [&](const Band&, Span panels) {
-      multiply_plain_rows(kernels, task, rows_of(task, panels));
-    });
-  }
   const PackedShape shape{task.rows,    task.columns,   task.columns,
                           Format::Int8, DType::Float32, ZeroPoints::None};
   const auto runs = runs_of(shape, kPackedBytes / rows_at_once(task), runtime.scratch);

@@ -148,11 +148,14 @@ constexpr int64_t token_panel_bytes(int64_t columns) {
   return ceil_div(columns, 64) * 64 * kPanelRows;
 }
 
-/// Multiplies up to kStripRows of int8 as they lie, by a band that is packed as a weight would be.
+/// Multiplies up to kStripRows of int8 as they lie by a band. Each token's sums are kStripRows
+/// apart, and it may write those of whole panels of rows and of tokens.
+using RowsKernel = void(const PlainRows& rows, const std::byte* x, int64_t tokens, int32_t* sums);
+
+/// Its x is packed as a weight would be.
 struct PlainRowsKernel {
   bool takes_signed_codes;
-  /// Each token's sums are kStripRows apart. It writes those of whole panels.
-  void (*multiply)(const PlainRows& rows, const std::byte* x, int64_t tokens, int32_t* sums);
+  RowsKernel* multiply;
 };
 
 struct MatmulKernels {
@@ -164,9 +167,10 @@ struct MatmulKernels {
   /// Their `codes` are what `expand` wrote.
   TileKernels expanded;
 
-  /// These take kPlainRows at most, and write that many sums for a token.
-  void (*dot_codes)(const PlainRows& rows, const std::byte* x, int32_t* sums);
-  /// For one token or two, whose sums are kStripRows apart.
+  /// Its x is not packed either. Up to `most_dot_tokens`, packing would take longer than it saves.
+  RowsKernel* dot_codes;
+  int64_t most_dot_tokens;
+  /// For up to kPlainRows and one token or two. It writes kPlainRows sums, kStripRows apart.
   void (*dot_halves)(const PlainRows& rows, DType dtype, const float* x, int64_t tokens,
                      float* sums);
   const PlainRowsKernel* plain_rows = nullptr;  ///< Not every instruction set has one.

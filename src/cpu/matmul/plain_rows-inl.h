@@ -22,7 +22,7 @@ LOWCAST_INLINE auto sum_of_lanes(Vector vector) {
   return sum;
 }
 
-inline void dot_codes(const PlainRows& rows, const std::byte* x, int32_t* sums) {
+inline void dot_token(const PlainRows& rows, const std::byte* x, int32_t* sums) {
   const std::byte* starts[kPlainRows];
   find_rows(rows, starts);
   const int64_t ahead = kPlainRows * rows.pitch;
@@ -42,6 +42,14 @@ inline void dot_codes(const PlainRows& rows, const std::byte* x, int32_t* sums) 
                                      load_part<Words>(x + at, rest));
     }
     sums[r] = static_cast<int32_t>(sum_of_lanes(lanes[r]));
+  }
+}
+
+inline void dot_codes(const PlainRows& rows, const std::byte* x, int64_t tokens, int32_t* sums) {
+  for (int64_t row = 0; row < rows.count; row += kPlainRows) {
+    for (int64_t t = 0; t < tokens; ++t) {
+      dot_token(rows.part(row, kPlainRows), x + t * rows.columns, sums + t * kStripRows + row);
+    }
   }
 }
 

@@ -67,5 +67,6 @@ constexpr MatmulKernels kKernels{
     .floats = floats,
     .expanded = tiles_of<ExpandedTiles, kFloatTile>(),
     .dot_codes = dot_codes,
+    .most_dot_tokens = 3,
     .dot_halves = dot_halves,
 };

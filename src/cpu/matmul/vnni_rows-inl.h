@@ -1,64 +1,73 @@
-// VNNI on the rows of a matrix that is not packed. Here x is packed instead: the lanes are tokens,
-// and four codes of a row are broadcast to them. So the sums come out transposed.
+// VNNI on the rows of a matrix that is not packed.
 
-/// The side of a square of sums.
-inline constexpr int kSide = kLanes;
+/// What the sums with these codes start from, to make up for the other side's being unsigned.
+inline uint32_t start_for(const std::byte* codes, int64_t columns) {
+  Words lanes{};
+  int64_t at = 0;
+  for (; columns - at > kVectorBytes; at += kVectorBytes) {
+    lanes += Dot::add(Words{}, splat(kTopBits), load<Words>(codes + at));
+  }
+  return -sum_of_lanes(Dot::add(lanes, splat(kTopBits), load_at_most(codes + at, columns - at)));
+}
 
-/// Interleaving the first half of the rows with the second, again and again, sorts the lanes.
-LOWCAST_INLINE void store_transposed(const Words (&square)[kSide], int32_t* sums) {
-  Words rows[kSide];
-  LOWCAST_UNROLL for (int i = 0; i < kSide; ++i) rows[i] = square[i];
-  LOWCAST_UNROLL for (int sorted = 1; sorted < kSide; sorted *= 2) {
-    Words mixed[kSide];
-    LOWCAST_UNROLL for (int i = 0; i < kSide / 2; ++i) {
-      const Words a = rows[i];
-      const Words b = rows[i + kSide / 2];
-      mixed[2 * i] =
-          __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-      mixed[2 * i + 1] = __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29,
-                                                 14, 30, 15, 31);
+// For a few tokens the lanes are columns, and are added up at the end.
+
+inline constexpr int kDotTokens = kSide / kPlainRows;
+
+template <int kTokens>
+void dot_tokens(const PlainRows& rows, const std::byte* x, const uint32_t* starts,
+                const Share share, int32_t* sums) {
+  const std::byte* firsts[kPlainRows];
+  find_rows(rows, firsts);
+  const int64_t columns = rows.columns;
+  Words lanes[kSide] = {};
+  const auto add = [&](int64_t at, auto read) __attribute__((always_inline)) {
+    share.fetch(rows.first + kPlainRows * rows.pitch + at, rows.pitch);
+    Words weights[kPlainRows];
+    LOWCAST_UNROLL for (int r = 0; r < kPlainRows; ++r) weights[r] =
+        read(firsts[r] + at) ^ kTopBits;
+    LOWCAST_UNROLL for (int t = 0; t < kTokens; ++t) {
+      const Words codes = read(x + t * columns + at);
+      LOWCAST_UNROLL for (int r = 0; r < kPlainRows; ++r) {
+        lanes[t * kPlainRows + r] = Dot::add(lanes[t * kPlainRows + r], weights[r], codes);
+      }
     }
-    LOWCAST_UNROLL for (int i = 0; i < kSide; ++i) rows[i] = mixed[i];
+  };
+  int64_t at = 0;
+  for (; at + kVectorBytes <= columns; at += kVectorBytes) {
+    add(at, [](const std::byte* from) { return load<Words>(from); });
   }
-  LOWCAST_UNROLL for (int i = 0; i < kSide; ++i) store(sums + i * kStripRows, 0, rows[i]);
+  if (at < columns)
+    add(at, [&](const std::byte* from) { return load_at_most(from, columns - at); });
+  const Words totals = sums_of_rows(lanes);
+  LOWCAST_UNROLL for (int i = 0; i < kTokens * kPlainRows; ++i) {
+    sums[i / kPlainRows * kStripRows + i % kPlainRows] =
+        static_cast<int32_t>(totals[i] + starts[i / kPlainRows]);
+  }
 }
 
-/// The rest is 0.
-LOWCAST_INLINE Words load_at_most(const std::byte* from, int64_t bytes) {
-  const __mmask64 mask = ~uint64_t{0} >> std::max<int64_t>(kVectorBytes - bytes, 0);
-  return Words(_mm512_maskz_loadu_epi8(mask, from));
+inline void dot_few_tokens(const PlainRows& rows, const std::byte* x, int64_t tokens,
+                           int32_t* sums) {
+  constexpr std::array kByTokens{dot_tokens<1>, dot_tokens<2>, dot_tokens<3>,
+                                 dot_tokens<kDotTokens>};
+  std::array<uint32_t, kBandTokens> starts;
+  for (int64_t t = 0; t < tokens; ++t) starts[t] = start_for(x + t * rows.columns, rows.columns);
+  for (int64_t row = 0; row < rows.count; row += kPlainRows) {
+    for (int64_t t = 0; t < tokens; t += kDotTokens) {
+      kByTokens[std::min<int64_t>(tokens - t, kDotTokens) - 1](
+          rows.part(row, kPlainRows), x + t * rows.columns, &starts[t],
+          Share(t, kDotTokens, tokens, kPlainRows), sums + t * kStripRows + row);
+    }
+  }
 }
 
-/// Memory is asked for the next rows while these are multiplied. Each pass over these, which takes
-/// `in_pass` of the tokens, asks for its share of the lines, so that memory is never idle.
-class Share {
- public:
-  Share(int64_t token, int64_t in_pass, int64_t tokens, int64_t lines)
-      : begin_(lines * (token / in_pass) / ceil_div(tokens, in_pass)),
-        end_(lines * (token / in_pass + 1) / ceil_div(tokens, in_pass)) {}
-
-  LOWCAST_INLINE void fetch(const std::byte* first, int64_t pitch) const {
-    for (int64_t line = begin_; line < end_; ++line) __builtin_prefetch(first + line * pitch, 0, 2);
-  }
-
- private:
-  int64_t begin_;
-  int64_t end_;
-};
+// For more, x is packed: the lanes are tokens, and four codes of a row are broadcast to them. So
+// the sums come out transposed.
 
 /// Rows often compete for one set of the cache, which has no more ways than this on some
 /// processors.
 inline constexpr int kRowsAtOnce = 8;
 inline constexpr int kTokenPanels = 3;
-
-/// What a row's sums start from, to make up for x's codes being unsigned.
-inline uint32_t start_of_row(const std::byte* row, int64_t columns) {
-  Words lanes{};
-  for (int64_t at = 0; at < columns; at += kVectorBytes) {
-    lanes += Dot::add(Words{}, splat(kTopBits), load_at_most(row + at, columns - at));
-  }
-  return -sum_of_lanes(lanes);
-}
 
 /// Adds to kRowsAtOnce rows of each square, from `first` on.
 template <int kPanels>
@@ -109,7 +118,7 @@ inline void multiply_rows(const PlainRows& rows, const std::byte* x, int64_t tok
     const PlainRows some = rows.part(row, kSide);
     for (int64_t r = 0; r < kSide; ++r) {
       const uint32_t start =
-          r < some.count ? start_of_row(some.first + r * some.pitch, some.columns) : 0;
+          r < some.count ? start_for(some.first + r * some.pitch, some.columns) : 0;
       for (int64_t p = 0; p < panels; ++p) squares[p][r] = splat(start);
     }
     for (int64_t first = 0; first < some.count; first += kRowsAtOnce) {
