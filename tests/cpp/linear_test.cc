@@ -68,6 +68,19 @@ TEST(Linear, EveryKindOfWeightInEveryModeAndTile) {
   }
 }
 
+// AMX takes 16 or 32 tokens by one panel or two, and 32 or 64 columns at a time.
+TEST(Linear, ManyTokensInEveryShapeOfSquares) {
+  for (const WeightKind& kind : weight_kinds()) {
+    for (const Activations mode : {Activations::Int8, Activations::Int8Blocks}) {
+      for (const auto& [tokens, rows, columns] :
+           {std::tuple{9, 33, 64}, {16, 130, 40}, {17, 1, 150}, {33, 70, 136}, {100, 17, 200}}) {
+        ASSERT_TRUE(agrees(
+            linear_of(bell(Float32, {tokens, columns}), weight_for(kind, rows, columns), mode)));
+      }
+    }
+  }
+}
+
 TEST(Linear, EveryLengthAndTypeAtEveryAlignment) {
   for (int64_t columns = 1; columns <= 70; ++columns) {
     const Format format = columns % 2 == 0 ? Format::Int4 : Format::Int8;
@@ -84,8 +97,9 @@ TEST(Linear, RowsLongerThanAChunk) {
     for (const Activations mode : kModes) {
       ASSERT_TRUE(agrees(linear_of(bell(Float32, {1, 8300}), weight, mode)));
     }
-    ASSERT_TRUE(
-        agrees(linear_of(bell(Float32, {9, 2300}), weight_for(kind, 3, 2300), Activations::Int8)));
+    for (const Activations mode : {Activations::Int8, Activations::Int8Blocks}) {
+      ASSERT_TRUE(agrees(linear_of(bell(Float32, {9, 2300}), weight_for(kind, 3, 2300), mode)));
+    }
   }
 }
 
@@ -110,7 +124,7 @@ TEST(Linear, SumsOfExtremeCodesAreExact) {
     }
   }
   for (const double sign : {1, -1}) {
-    const Array x{Float32, {5, 96}, {127 * sign}};
+    const Array x{Float32, {13, 96}, {127 * sign}};
     const auto with = [&](Format format, double byte) {
       return linear_of(x, filled(format, 17, 96, {byte}), Activations::Int8Blocks);
     };
@@ -123,9 +137,9 @@ TEST(Linear, SumsOfExtremeCodesAreExact) {
 }
 
 TEST(Linear, SumsTooLongForInt32AreCut) {
-  const Array one = floats({1});
+  const Array one = floats({1, 1, 1});
   for (const int64_t columns : {131'071, 140'000}) {
-    const Array x{Int8, {1, columns}, {-128}};
+    const Array x{Int8, {3, columns}, {-128}};
     Weight weight = filled(Format::Int8, 1, columns, {-128});
     EXPECT_TRUE(yields(linear_of_codes(x, one, weight), {{0x1p14 * static_cast<double>(columns)}}));
     weight.scales.zero_point = int32s({127});

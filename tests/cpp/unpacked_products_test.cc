@@ -32,6 +32,29 @@ TEST(IntMm, AnyCodesInAnyShapeAndOrder) {
   }
 }
 
+// Each pair lies on either side of a change of kernel, or of the number of its panels.
+TEST(IntMm, AnyNumberOfTokens) {
+  for (const int64_t tokens : {2, 4, 5, 16, 17, 24, 25, 32, 33, 48, 49, 96, 97}) {
+    for (const auto& [depth, rows] : {std::pair{64, 32}, {131, 9}, {70, 145}}) {
+      const Operation operation =
+          int_mm_of(random_bits(Int8, {tokens, depth}), random_bits(Int8, {depth, rows}, 5));
+      ASSERT_TRUE(agrees(operation, kBothOrders));
+    }
+  }
+}
+
+TEST(IntMm, SumsAtTheEndsOfInt32AreExactInEveryKernel) {
+  constexpr int64_t kDepth = 131'071;
+  for (const int64_t tokens : {4, 25}) {
+    for (const auto& [left, right] : {std::pair{-128., -128.}, {127, -128}, {-128, 127}}) {
+      const Operation operation =
+          int_mm_of(Array(Int8, {tokens, kDepth}, {left}), Array(Int8, {kDepth, 2}, {right}));
+      ASSERT_TRUE(agrees(operation, kBothOrders));
+      EXPECT_EQ(run(operation)[0][0], left * right * kDepth);
+    }
+  }
+}
+
 TEST(IntMm, OnAnyThreads) {
   for (const auto& [tokens, rows] : {std::pair{1, 5000}, {400, 50}}) {
     EXPECT_TRUE(agrees_on_any_threads(

@@ -56,6 +56,8 @@ LOWCAST_INLINE Words add_signed_products(Words sums, Words weights, Words x) {
 // What only these vectors are wide enough for.
 #include "cpu/matmul/avx512_squares-inl.h"
 #include "cpu/matmul/vnni_rows-inl.h"
+// These need the squares.
+#include "cpu/matmul/avx512_columns-inl.h"
 // AMX.
 #include "cpu/matmul/amx_registers-inl.h"
 #include "cpu/matmul/amx_rows-inl.h"
@@ -66,6 +68,7 @@ constexpr MatmulKernels kVnniKernels = [] {
   MatmulKernels kernels = kKernels;
   kernels.dot_codes = dot_few_tokens;
   kernels.most_dot_tokens = 24;
+  kernels.fill_from_columns = weave_panels;
   kernels.plain_rows = &kRowsKernel;
   return kernels;
 }();

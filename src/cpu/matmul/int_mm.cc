@@ -72,8 +72,9 @@ int64_t rows_at_once(const IntMmTask& task) {
   return task.column_stride == 1 ? kPanelRows : kStripRows;
 }
 
-void multiply_strip(const IntegerKernels& kernels, const IntMmTask& task, std::span<const Run> runs,
-                    const ArrangedTokens& x, const Band& band, Span rows) {
+void multiply_strip(const MatmulKernels& kernels, const TileKernels& tiles, const IntMmTask& task,
+                    std::span<const Run> runs, const ArrangedTokens& x, const Band& band,
+                    Span rows) {
   const OffStack<Room> room;
   std::fill_n(room->totals.begin(), band.tokens.size() * kStripRows, 0);
   const int64_t panel_bytes = kPackedBytes / rows_at_once(task) * kPanelRows + kCacheLine;
@@ -81,7 +82,7 @@ void multiply_strip(const IntegerKernels& kernels, const IntMmTask& task, std::s
   tile.panel_bytes = panel_bytes;
   tile.runs = runs.data();
   const int64_t rows_in_tile =
-      kernels.tiles.take_bands() ? kStripRows : kPanelRows * kernels.tiles.panels_of_tile();
+      tiles.take_bands() ? kStripRows : kPanelRows * tiles.panels_of_tile();
   for (const Run& run : runs) {
     tile.first_run = &run - runs.data();
     tile.end_run = tile.first_run + 1;
@@ -93,7 +94,7 @@ void multiply_strip(const IntegerKernels& kernels, const IntMmTask& task, std::s
         fill_panel(row_of(Format::Int8), codes, room->panels.data());
       } else {
         codes.pitch = task.column_stride;
-        fill_panels_from_columns(codes, panel_bytes, room->panels.data());
+        kernels.fill_from_columns(codes, panel_bytes, room->panels.data());
       }
       for (int64_t row = some.begin; row < some.end; row += rows_in_tile) {
         tile.codes = &room->panels[(row - some.begin) / kPanelRows * panel_bytes];
@@ -102,7 +103,7 @@ void multiply_strip(const IntegerKernels& kernels, const IntMmTask& task, std::s
           x.select(tokens, tile);
           tile.totals = reinterpret_cast<std::byte*>(
               &room->totals[(tokens.begin - band.tokens.begin) * kStripRows + row - rows.begin]);
-          kernels.tiles.kernel_for(tile)(tile);
+          tiles.kernel_for(tile)(tile);
         });
       }
     });
@@ -131,7 +132,7 @@ void run(const Runtime& runtime, const IntMmTask& task) {
   const ArrangedTokens x(runtime, {{task.x, DType::Int8}, task.tokens, task.columns}, runs, bands,
                          exact.arrangement);
   for_each_strip(runtime, bands, task.rows, task.columns, [&](const Band& band, Span panels) {
-    multiply_strip(exact, task, runs, x, band, rows_of(task, panels));
+    multiply_strip(kernels, exact.tiles, task, runs, x, band, rows_of(task, panels));
   });
 }
 

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cpu/matmul/panels.h"
 #include "cpu/simd/kernels.h"
 #include "task/linear.h"
 
@@ -173,6 +174,7 @@ struct MatmulKernels {
   /// For up to kPlainRows and one token or two. It writes kPlainRows sums, kStripRows apart.
   void (*dot_halves)(const PlainRows& rows, DType dtype, const float* x, int64_t tokens,
                      float* sums);
+  decltype(&fill_panels_from_columns) fill_from_columns = fill_panels_from_columns;
   const PlainRowsKernel* plain_rows = nullptr;  ///< Not every instruction set has one.
 };
 
