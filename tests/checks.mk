@@ -27,7 +27,8 @@ define test_variant
 	$(call run_tests,$(2) build/$@/tests/cpp/lowcast_tests)
 endef
 
-VARIANTS := test-sanitizers test-threads test-clang test-highway-1.0.3 test-highway-1.4 test-arm
+VARIANTS := test-sanitizers test-threads test-clang test-highway-1.0.3 test-highway-1.4 \
+  test-arm test-amx
 .PHONY: $(VARIANTS) test-faults fuzz fuzz-files test-install
 $(VARIANTS) test-faults fuzz: $(VENV)/.group-build
 
@@ -55,6 +56,12 @@ build/highway-1.4/usr:
 test-arm: export GTEST_FILTER = -Settings.*Environment*:Threads.*AfterAFork*
 test-arm:
 	$(call test_variant,--toolchain $(CURDIR)/cmake/aarch64.cmake,qemu-aarch64 -L /usr/aarch64-linux-gnu)
+
+# The emulation is plain C++, so the sanitizers see what it reads, as they cannot with the assembly.
+test-amx: export GTEST_FILTER = *Linear.*:IntMm.*:*Random*
+test-amx:
+	@grep -q avx512_vbmi2 /proc/cpuinfo || { echo "test-amx needs a processor with AVX3_DL"; exit 1; }
+	$(call test_variant,$(call instrumented,$(SANITIZERS) -iquote $(CURDIR)/tests/cpp/emulated_amx))
 
 test-faults:
 	LOWCAST_TUNING=intel $(BIN)/python tests/plant_faults.py build/$@

@@ -1,32 +1,33 @@
-// AMX's eight registers, each of which holds a matrix. They are reached through assembly, since the
-// intrinsics of GCC 12 do not tell it which memory they read.
+// AMX's eight registers, each of which holds a matrix.
+
+struct alignas(64) MatrixShapes {
+  uint8_t palette = 0;
+  uint8_t unused[15] = {};
+  uint16_t row_bytes[16] = {};
+  uint8_t rows[16] = {};
+};
+
+#include "cpu/matmul/amx_instructions-inl.h"
 
 /// Shapes the registers for products of `depth` columns, and afterwards puts back the shapes that
 /// the thread had. ggml, for one, sets its own only once.
 class MatrixRegisters {
  public:
   explicit MatrixRegisters(int depth) {
-    Shapes own{.palette = 1};
+    MatrixShapes own{.palette = 1};
     for (int i = 0; i < 8; ++i) {
       own.row_bytes[i] = static_cast<uint16_t>(i == 4 || i == 5 ? depth : kVectorBytes);
       own.rows[i] = static_cast<uint8_t>(i >= 6 ? depth / 4 : kSide);
     }
-    asm volatile("sttilecfg %0" : "=m"(found_));
-    asm volatile("ldtilecfg %0" : : "m"(own));
+    store_shapes(found_);
+    load_shapes(own);
   }
-  ~MatrixRegisters() { asm volatile("ldtilecfg %0" : : "m"(found_)); }
+  ~MatrixRegisters() { load_shapes(found_); }
   MatrixRegisters(const MatrixRegisters&) = delete;
   MatrixRegisters& operator=(const MatrixRegisters&) = delete;
 
  private:
-  struct alignas(64) Shapes {
-    uint8_t palette;
-    uint8_t unused[15] = {};
-    uint16_t row_bytes[16] = {};
-    uint8_t rows[16] = {};
-  };
-
-  Shapes found_{};
+  MatrixShapes found_;
 };
 
 /// One or two matrices of bytes.
@@ -43,26 +44,22 @@ struct Squares {
   using Sums = Words[kLefts][kRights][kSide];
 
   LOWCAST_INLINE static void clear() {
-    for_each([]<int kLeft, int kRight>() {
-      asm volatile("tilezero %%tmm%c0" : : "i"(2 * kLeft + kRight));
-    });
+    for_each([]<int kLeft, int kRight>() { clear_matrix<2 * kLeft + kRight>(); });
   }
 
   LOWCAST_INLINE static void add(const Matrices& lefts, const Matrices& rights) {
     for_each([&]<int kLeft, int kRight>() {
-      if constexpr (kRight == 0) fill<4 + kLeft>(lefts.first + kLeft * lefts.apart, lefts.pitch);
+      if constexpr (kRight == 0)
+        load_matrix<4 + kLeft>(lefts.first + kLeft * lefts.apart, lefts.pitch);
       if constexpr (kLeft == 0)
-        fill<6 + kRight>(rights.first + kRight * rights.apart, rights.pitch);
-      multiply<2 * kLeft + kRight, 4 + kLeft, 6 + kRight>();
+        load_matrix<6 + kRight>(rights.first + kRight * rights.apart, rights.pitch);
+      add_matrix_product<2 * kLeft + kRight, 4 + kLeft, 6 + kRight, kRightsAreSigned>();
     });
   }
 
   LOWCAST_INLINE static void save(Sums& sums) {
-    for_each([&]<int kLeft, int kRight>() {
-      asm volatile("tilestored %%tmm%c3, (%1,%2,1)"
-                   : "=m"(sums[kLeft][kRight])
-                   : "r"(sums[kLeft][kRight]), "r"(int64_t{kVectorBytes}), "i"(2 * kLeft + kRight));
-    });
+    for_each(
+        [&]<int kLeft, int kRight>() { store_matrix<2 * kLeft + kRight>(sums[kLeft][kRight]); });
   }
 
  private:
@@ -72,23 +69,6 @@ struct Squares {
     if constexpr (kRights == 2) visit.template operator()<0, 1>();
     if constexpr (kLefts == 2) visit.template operator()<1, 0>();
     if constexpr (kLefts == 2 && kRights == 2) visit.template operator()<1, 1>();
-  }
-
-  template <int kRegister>
-  LOWCAST_INLINE static void fill(const std::byte* from, int64_t pitch) {
-    asm volatile("tileloadd (%0,%1,1), %%tmm%c2"
-                 :
-                 : "r"(from), "r"(pitch), "i"(kRegister)
-                 : "memory");
-  }
-
-  template <int kSums, int kLeft, int kRight>
-  LOWCAST_INLINE static void multiply() {
-    if constexpr (kRightsAreSigned) {
-      asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
-    } else {
-      asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
-    }
   }
 };
 
