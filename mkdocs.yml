@@ -87,6 +87,7 @@ nav:
       - File formats: reference/file-format.md
       - Quality: reference/quality.md
       - Operator speed: reference/performance.md
+      - Product speed: reference/product-speed.md
       - Conversion speed: reference/conversion-speed.md
       - Speed on a cluster: reference/cluster-speed.md
   - Python API:

@@ -1,6 +1,7 @@
 """Times `linear` and the W8A8 layer beside ONNX Runtime, ggml and torch.
 
-A run with no options puts its figures in docs/reference/performance.md. Any other only prints them.
+A run with no options puts its figures in docs/reference/product-speed.md, in the table for AVX2 or
+in that for any other instruction set. Any other run only prints them.
 """
 
 import argparse
@@ -25,10 +26,13 @@ from product_work import Product, Work, linear, w8a8_layer
 from timing import THREADS, medians
 
 _LIMITS = Path(__file__).parents[1] / "build/dev/bench/liblowcast_limits.so"
+_PAGE = Path(__file__).parents[1] / "docs/reference/product-speed.md"
 _COLUMNS = 4096
 _BAND_ROWS = 256
+_CACHE_SIZES = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+_CACHES = [int(size.read_text().rstrip("K\n")) << 10 for size in _CACHE_SIZES]
 # Copies of a weight that take this much in all have left the cache by their next turn.
-_BEYOND_THE_CACHE = 2**27
+_BEYOND_THE_CACHE = max(2**27, 2 * sum(_CACHES))
 # Most contenders round x, each in its own way. torch's to 7 bits costs the most, at about 2%.
 _TOLERANCE = 0.05
 
@@ -157,7 +161,8 @@ def main() -> None:
                 print(f"| {' | '.join(line)} |", flush=True)
                 lines.append(line)
     if not sys.argv[1:]:
-        report.put_on_page("products", f"{setting}\n\n{report.table(header, lines)}")
+        place = "avx2" if lowcast.active_target() == "AVX2" else "newer"
+        report.put_on_page(place, f"{setting}\n\n{report.table(header, lines)}", _PAGE)
 
 
 if __name__ == "__main__":
