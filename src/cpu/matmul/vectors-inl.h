@@ -47,11 +47,15 @@ LOWCAST_INLINE Shorts odd_bytes(Words bytes) { return Shorts(bytes) >> 8; }
 LOWCAST_INLINE Words low_nibbles(Words bytes) { return bytes & 0x0F0F0F0F; }
 LOWCAST_INLINE Words high_nibbles(Words bytes) { return (bytes >> 4) & 0x0F0F0F0F; }
 
-/// Asks for the codes of each of kPanels well before their turn.
+/// Asks for the codes of each of kPanels well before their turn. With AVX-512, the most streams
+/// come faster into the second-level cache than into the first.
 template <int kPanels>
 LOWCAST_INLINE void fetch_ahead(const std::byte* codes, int64_t bytes) {
-  constexpr int64_t kDistance = 2048 / kPanels;
-  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(codes + kDistance + at);
+  constexpr bool kToSecondLevel = kLanes == 16 && kPanels == kMostPanels;
+  constexpr int64_t kDistance = kToSecondLevel ? 2048 : 2048 / kPanels;
+  for (int64_t at = 0; at < bytes; at += 64) {
+    __builtin_prefetch(codes + kDistance + at, 0, kToSecondLevel ? 2 : 3);
+  }
 }
 
 LOWCAST_INLINE Floats scales_of(const Tile& tile, int panel, int64_t group, int vector) {
