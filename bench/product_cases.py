@@ -1,7 +1,7 @@
 """Times `linear` and the W8A8 layer beside ONNX Runtime, ggml and torch.
 
-A run with no options puts its figures in docs/reference/product-speed.md, in the table for AVX2 or
-in that for any other instruction set. Any other run only prints them.
+A run with no options puts its figures in docs/reference/product-speed.md, in the table for the
+processor if there is one. Any other run only prints them.
 """
 
 import argparse
@@ -136,6 +136,12 @@ def reading_speed() -> float:
     return source.nbytes / medians(Limits(_LIMITS).fastest(source, source[:0]))[0]
 
 
+def place_on_page() -> str | None:
+    if lowcast.active_target() == "AVX3_DL":
+        return "amx" if "amx_int8" in Path("/proc/cpuinfo").read_text() else "vnni"
+    return "avx2" if lowcast.active_target() == "AVX2" else None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
@@ -160,8 +166,7 @@ def main() -> None:
             for line in lines_of(case, rows, arguments.tokens, arguments.turns, speed):
                 print(f"| {' | '.join(line)} |", flush=True)
                 lines.append(line)
-    if not sys.argv[1:]:
-        place = "avx2" if lowcast.active_target() == "AVX2" else "newer"
+    if not sys.argv[1:] and (place := place_on_page()):
         report.put_on_page(place, f"{setting}\n\n{report.table(header, lines)}", _PAGE)
 
 

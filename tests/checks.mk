@@ -58,7 +58,7 @@ test-arm:
 	$(call test_variant,--toolchain $(CURDIR)/cmake/aarch64.cmake,qemu-aarch64 -L /usr/aarch64-linux-gnu)
 
 # The emulation is plain C++, so the sanitizers see what it reads, as they cannot with the assembly.
-test-amx: export GTEST_FILTER = *Linear.*:IntMm.*:*Random*
+test-amx: export GTEST_FILTER = *Linear.*:IntMm.*:RandomCalls.*:Scratch.*
 test-amx:
 	@grep -q avx512_vbmi2 /proc/cpuinfo || { echo "test-amx needs a processor with AVX3_DL"; exit 1; }
 	$(call test_variant,$(call instrumented,$(SANITIZERS) -iquote $(CURDIR)/tests/cpp/emulated_amx))
