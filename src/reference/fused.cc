@@ -56,7 +56,7 @@ void make_row(const Swiglu& swiglu, int64_t row, int64_t expert, Row& values) {
 }
 
 float rounded(float value, DType dtype) {
-  std::array<std::byte, sizeof(float)> bytes{};
+  std::array<std::byte, sizeof(int64_t)> bytes{};  // Room for any dtype.
   Sink{bytes.data(), dtype}.store(0, value);
   return Source{bytes.data(), dtype}[0];
 }
