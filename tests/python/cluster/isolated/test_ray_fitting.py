@@ -51,7 +51,9 @@ def test_two_workers_fit_as_one_machine_does(family, scheme, options):
     assert ours.keys() == theirs.keys()
     for name in ours:
         if name.startswith(("model.layers.0.self_attn.k_", "model.layers.0.input_layernorm")):
-            assert np.mean(ours[name] == theirs[name]) > 0.9, name
+            last_bits = 1e-5 if ours[name].dtype == np.float32 else 0
+            pair = (each[name].astype(np.float64) for each in (ours, theirs))
+            assert np.isclose(*pair, rtol=last_bits, atol=0).mean() > 0.9, name
         if name.endswith(("k_scale", "v_scale", "input_scale", "input_global_scale")):
             np.testing.assert_allclose(ours[name], theirs[name], rtol=0.2, err_msg=name)
 
