@@ -137,9 +137,10 @@ TEST(Linear, SumsOfExtremeCodesAreExact) {
 }
 
 TEST(Linear, SumsTooLongForInt32AreCut) {
-  const Array one = floats({1, 1, 1});
-  for (const int64_t columns : {131'071, 140'000}) {
-    const Array x{Int8, {3, columns}, {-128}};
+  for (const auto& [tokens, columns] :
+       {std::pair{1, 131'071}, {1, 140'000}, {3, 131'071}, {3, 140'000}}) {
+    const Array one{Float32, {tokens}, {1}};
+    const Array x{Int8, {tokens, columns}, {-128}};
     Weight weight = filled(Format::Int8, 1, columns, {-128});
     EXPECT_TRUE(yields(linear_of_codes(x, one, weight), {{0x1p14 * static_cast<double>(columns)}}));
     weight.scales.zero_point = int32s({127});
